@@ -1,0 +1,52 @@
+"""Triton where it is installed, and enough of a placeholder to import the kernels where it is not."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+__all__ = ["INSTALLED", "INTERPRETED", "MISSING", "jit", "next_power_of_2", "tl", "use_triton"]
+
+INSTALLED = importlib.util.find_spec("triton") is not None
+INTERPRETED = INSTALLED and os.environ.get("TRITON_INTERPRET") == "1"
+MISSING = "Triton is not installed: pip install 'antiphon[cuda]'"
+
+
+class _Absent:
+    """Answers the `tl.tensor` and `tl.constexpr` of annotations, which is all that runs at import."""
+
+    def __getattr__(self, name: str) -> type:
+        return object
+
+
+if INSTALLED:
+    import triton
+    import triton.language as tl
+else:
+    tl = _Absent()
+
+
+def jit(varying: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
+    """`triton.jit`. Neither the value nor the alignment of an argument named in `varying` causes a new compilation."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        if not INSTALLED:
+            return function
+        return triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
+
+    return decorate
+
+
+def use_triton(tensor: Tensor) -> bool:
+    """True on CUDA, and on the CPU under Triton's interpreter."""
+    if tensor.is_cuda:
+        if not INSTALLED:
+            raise ImportError(MISSING)
+        return True
+    return INTERPRETED and tensor.is_cpu
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,136 @@
+"""Attention over paged keys and values: vLLM's kernels on CUDA, torch over the same pages elsewhere."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._triton import next_power_of_2, use_triton
+
+# vLLM's Triton kernel runs one program per row and KV head. Below this many it pays to split each context as well.
+_ENOUGH_PROGRAMS = 128
+_SEGMENTS = 16
+
+
+class _Row(NamedTuple):
+    pages: Tensor  # [P]
+    mask: Tensor  # additive, [queries, P * page_size]
+
+
+@dataclass(frozen=True, eq=False)
+class PageLayout:
+    """Where one step's keys are. Make a new one each step: what the layers share is derived once and kept."""
+
+    table: Tensor  # int32 [B, P]
+    lengths: Tensor  # int32 [B]: keys, the new ones included
+    starts: Tensor  # int32 [B + 1]: cumulative queries
+    queries: tuple[int, ...]
+    _rows: dict[tuple[object, ...], list[_Row]] = field(default_factory=dict, init=False, repr=False)
+
+
+def paged_attention(
+    q: Tensor, k_pages: Tensor, v_pages: Tensor, layout: PageLayout, *, causal: bool = True, window: int = 0
+) -> Tensor:
+    """[N, H, D] to [N, H, D]. A row's queries are its last positions; `window` counts the query's own key."""
+    if window and not causal:
+        raise ValueError("a window needs causal attention")
+    if not use_triton(q):
+        return paged_attention_reference(q, k_pages, v_pages, layout, causal=causal, window=window)
+    _, page_size, _, dim = k_pages.shape
+    out = q.new_empty(q.shape)
+    shared = {
+        "q": q,
+        "k": k_pages,
+        "v": v_pages,
+        "out": out,
+        "cu_seqlens_q": layout.starts,
+        "max_seqlen_q": max(layout.queries),
+        "seqused_k": layout.lengths,
+        "max_seqlen_k": layout.table.shape[1] * page_size,  # a bound that holds for every replay of a graph
+        "softmax_scale": dim**-0.5,
+        "causal": causal,
+        "window_size": (window - 1, 0) if window else (-1, -1),
+        "block_table": layout.table,
+    }
+    version = flash_version(q.device, q.dtype)
+    if version and page_size % 16 == 0 and dim % 8 == 0 and dim <= 128:
+        from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+        flash_attn_varlen_func(**shared, fa_version=version)
+    else:
+        segments = _segment_buffers(q, k_pages.shape[2], layout)
+        unified_attention()(**shared, **segments, softcap=0.0, q_descale=None, k_descale=None, v_descale=None)
+    return out
+
+
+@functools.cache
+def flash_version(device: torch.device, dtype: torch.dtype) -> int | None:
+    """The FlashAttention that vLLM would pick for this card, or None where its compiled parts cannot serve."""
+    if device.type != "cuda" or dtype not in (torch.float16, torch.bfloat16):
+        return None
+    try:
+        from vllm.vllm_flash_attn import is_fa_version_supported
+    except ImportError:
+        return None
+    preferred = {9: 3, 10: 4}.get(torch.cuda.get_device_capability(device)[0], 2)
+    return next((version for version in (preferred, 2) if is_fa_version_supported(version)), None)
+
+
+def unified_attention() -> Any:
+    """vLLM's Triton attention, imported on first use as that takes seconds."""
+    try:
+        from vllm.v1.attention.ops import triton_unified_attention
+    except ImportError as error:
+        raise ImportError(f"attention on a GPU needs vLLM ({error}): pip install 'antiphon[cuda]'") from error
+    return triton_unified_attention.unified_attention
+
+
+def _segment_buffers(q: Tensor, kv_heads: int, layout: PageLayout) -> dict[str, Tensor | int]:
+    rows, heads, dim = q.shape
+    if max(layout.queries) > 1 or rows * kv_heads > _ENOUGH_PROGRAMS:
+        return {}
+    # Allocated per call, so that a captured graph owns its buffers.
+    empty = functools.partial(q.new_empty, dtype=torch.float32)
+    return {
+        "seq_threshold_3D": rows,
+        "num_par_softmax_segments": _SEGMENTS,
+        "softmax_segm_output": empty((rows, heads, _SEGMENTS, next_power_of_2(dim))),
+        "softmax_segm_max": empty((rows, heads, _SEGMENTS)),
+        "softmax_segm_expsum": empty((rows, heads, _SEGMENTS)),
+    }
+
+
+def paged_attention_reference(
+    q: Tensor, k_pages: Tensor, v_pages: Tensor, layout: PageLayout, *, causal: bool = True, window: int = 0
+) -> Tensor:
+    _, page_size, kv_heads, dim = k_pages.shape
+    key = (page_size, causal, window, q.dtype)
+    if key not in layout._rows:
+        layout._rows[key] = _plan(layout, *key)
+    outs = []
+    for own, (pages, mask) in zip(q.split_with_sizes(layout.queries), layout._rows[key], strict=True):
+        k = k_pages.index_select(0, pages).view(1, -1, kv_heads, dim).transpose(1, 2)
+        v = v_pages.index_select(0, pages).view(1, -1, kv_heads, dim).transpose(1, 2)
+        if own.shape[0] == 1:  # the heads that share a KV head stand in as its queries, so K and V are read once
+            out = F.scaled_dot_product_attention(own.view(1, kv_heads, -1, dim), k, v, mask).reshape(own.shape)
+        else:
+            out = F.scaled_dot_product_attention(own.transpose(0, 1)[None], k, v, mask, enable_gqa=True)
+            out = out[0].transpose(0, 1)
+        outs.append(out)
+    return outs[0].contiguous() if len(outs) == 1 else torch.cat(outs)
+
+
+def _plan(layout: PageLayout, page_size: int, causal: bool, window: int, dtype: torch.dtype) -> list[_Row]:
+    rows = []
+    for pages, length, queries in zip(layout.table, layout.lengths, layout.queries, strict=True):
+        if pages.is_cpu:
+            pages = pages[: max(1, -(-int(length) // page_size))]
+        keys = torch.arange(len(pages) * page_size, device=pages.device)
+        last = length - 1 - (torch.arange(queries - 1, -1, -1, device=pages.device)[:, None] if causal else 0)
+        hidden = (keys > last) | (keys <= last - window) if window else keys > last
+        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        rows.append(_Row(pages, mask.view(-1, len(keys))))
+    return rows
