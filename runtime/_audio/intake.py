@@ -1,0 +1,121 @@
+"""Turns the audio that a caller sends into mono float32 at the model's rate."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from antiphon.scheduler.errors import InvalidInput
+
+MIN_RATE = 8_000
+MAX_RATE = 192_000
+MAX_CHANNELS = 8
+MAX_PEAK = 16.0  # mixers and lossy codecs overshoot 1, but never by 24 dB
+
+Samples = NDArray[np.float32]
+
+_PCM = {"u1": (128, 2**7), "i2": (0, 2**15), "i4": (0, 2**31)}  # silence, full scale
+
+
+class Intake:
+    """One session's input audio. The output is the same, bit for bit, however the input is cut."""
+
+    def __init__(self, rate: int) -> None:
+        self._rate = rate
+        self._source_rate = rate
+        self._resampler: Any = None
+        self._odd_byte = b""
+
+    def push(
+        self, data: NDArray[Any] | bytes | bytearray | memoryview, rate: float, check: Callable[[float], None]
+    ) -> Samples:
+        """Convert one piece. `check` gets its length in seconds and may raise; a refused piece changes nothing."""
+        rate = valid_rate(rate)
+        if isinstance(data, np.ndarray):
+            _check_shape(data)
+            check(len(data) / rate)
+            samples, odd_byte = to_mono(data), b""
+        else:
+            carried = self._odd_byte if rate == self._source_rate else b""
+            check((len(carried) + _pcm_size(data)) // 2 / rate)
+            pcm = carried + bytes(data)
+            count = len(pcm) // 2
+            samples, odd_byte = to_mono(np.frombuffer(pcm, "<i2", count)), pcm[2 * count :]
+
+        if rate == self._source_rate:
+            samples = self._resample(samples)
+        else:
+            tail = self.flush()
+            self._source_rate = rate
+            samples = np.concatenate([tail, self._resample(samples)])
+        self._odd_byte = odd_byte
+        return samples
+
+    def flush(self) -> Samples:
+        """Return what the resampler still holds, and start afresh."""
+        tail: Samples = np.zeros(0, np.float32)
+        if self._resampler is not None:
+            tail = self._resampler.resample_chunk(tail, last=True)
+        self._resampler, self._odd_byte = None, b""
+        return tail
+
+    def _resample(self, samples: Samples) -> Samples:
+        if self._source_rate == self._rate:
+            return samples
+        if self._resampler is None:
+            import soxr
+
+            self._resampler = soxr.ResampleStream(self._source_rate, self._rate, 1, dtype="float32")
+        return np.asarray(self._resampler.resample_chunk(samples))
+
+
+def valid_rate(rate: float) -> int:
+    if not isinstance(rate, Real) or not MIN_RATE <= rate <= MAX_RATE or rate % 1:
+        raise InvalidInput(f"the sample rate must be a whole number from {MIN_RATE} to {MAX_RATE} Hz, not {rate!r}")
+    return int(rate)
+
+
+def to_mono(data: NDArray[Any]) -> Samples:
+    """A new array of scaled samples, from [frames] or [frames, channels]."""
+    if data.dtype.kind == "f":
+        peak = float(np.abs(data).max(initial=0))
+        if not np.isfinite(peak):
+            raise InvalidInput("the audio holds NaN or infinite samples")
+        if peak > MAX_PEAK:
+            raise InvalidInput(f"float samples must lie in [-1, 1], but reach {peak:g}: divide 16-bit values by 32768")
+        silence, full_scale = 0, 1
+    elif (code := data.dtype.str[1:]) in _PCM:
+        silence, full_scale = _PCM[code]
+    else:
+        raise InvalidInput(f"audio samples must be float, int16, int32 or uint8, not {data.dtype}")
+
+    # np.mean would add in an order that depends on the piece's shape and strides.
+    channels = np.atleast_2d(np.asarray(data).T)
+    mono = channels[0].astype(np.float32)
+    for channel in channels[1:]:
+        mono += channel.astype(np.float32)
+    mono /= len(channels) * full_scale
+    mono -= silence / full_scale
+    return mono
+
+
+def _check_shape(data: NDArray[Any]) -> None:
+    # Transposing on a guess would misread the short last piece of a [channels, frames] stream.
+    if data.ndim != 1 and not (data.ndim == 2 and 1 <= data.shape[1] <= MAX_CHANNELS):
+        raise InvalidInput(
+            f"audio must be [frames] or [frames, channels] with 1 to {MAX_CHANNELS} channels, not {list(data.shape)}"
+            + (": transpose [channels, frames]" if data.ndim == 2 else "")
+        )
+
+
+def _pcm_size(data: object) -> int:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise InvalidInput(f"audio must be a numpy array or 16-bit PCM bytes, not {type(data).__name__}")
+    with memoryview(data) as view:
+        if view.format.lstrip("<=@") not in ("B", "b", "c", "h"):
+            raise InvalidInput(f"a memoryview must hold 16-bit PCM, not format {view.format!r}: send a numpy array")
+        if view.ndim == 1 and view[:4] == b"RIFF" and view[8:12] == b"WAVE":
+            raise InvalidInput("audio bytes must be bare 16-bit PCM, but these start with a WAV header")
+        return view.nbytes
