@@ -39,7 +39,7 @@ _JOINTS = _words(
     "into near of on onto over since through to toward towards under upon with within without "
     "that which who whom whose is are was were has have had does did will would can could shall should might must"
 )
-_LEANING = _JOINTS | _words("a an the my your his her its our their every each very i we they he she")
+_LEANING = _JOINTS | _words("a an the my your his her its our their every each very i it we they he she")
 # After "U.S." or "St.", only one of these, capitalised, shows that a sentence has begun.
 _OPENERS = _words(
     "A An The This That These Those There Then I It He She We They You My Your His Her Its Our Their "
@@ -50,7 +50,7 @@ _CJK_STOPS = "\u3002\uff01\uff1f\uff61"
 _CJK_CLAUSE_MARKS = "\uff0c\u3001\uff1b\uff1a"
 _STOPS = tuple("!?…\u0964\u061f\u06d4")  # with Devanagari's and Arabic's
 _CLAUSE_MARKS = (*",;:\u2014\u2013\u060c", "--")
-_WRAPPING = r"[\p{Ps}\p{Pe}\p{Pi}\p{Pf}\p{So}\p{Sk}\p{Cf}\p{Variation_Selector}\"'*_~]*"
+_WRAPPING = r"(?:\x1b\[[\d;]*m|[\p{Ps}\p{Pe}\p{Pi}\p{Pf}\p{So}\p{Sk}\p{Cf}\p{Variation_Selector}\"'*_~])*"
 _CORE = regex.compile(rf"{_WRAPPING}(.*?){_WRAPPING}", regex.DOTALL)
 _INITIALS = regex.compile(r"(?!I$)\p{Lu}|\p{L}(?:\.\p{L})+")
 _NUMBER = regex.compile(r"\d{1,3}[.)]")
@@ -68,13 +68,14 @@ class Phraser:
     """Set `eager` when the text comes slowly: the first phrases are then short, so that speech starts early."""
 
     def __init__(self, eager: bool = False, english: bool = True) -> None:
-        self._eager = EAGER_PHRASES if eager else ()
+        self._eager: tuple[_Haste, ...] = EAGER_PHRASES if eager else ()
         self._english = english
         self._reset()
 
     def _reset(self) -> None:
         self._held = ""
         self._line = ""  # the current line from its first word on, which may predate the last cut
+        self._previous = ""
         self._in_list = False
         self._haste = self._eager  # for the phrases still to come
 
@@ -87,10 +88,11 @@ class Phraser:
                 self._line += char
             if cut := self._cut(char):
                 phrases.append(self._take(cut))
-            if char == "\n":
+            if char in "\r\n" and self._previous + char != "\r\n":
                 if self._ends_block() and self._held.strip():
                     phrases.append(self._take(len(self._held)))
                 self._line = ""
+            self._previous = char
         return phrases
 
     def flush(self) -> list[Phrase]:
@@ -133,7 +135,7 @@ class Phraser:
             return count - 1
         if _ends_sentence(words):
             return count
-        if count > 1 and regex.split("[,'\u2019]", last)[0] in _OPENERS and _is_name_part(_core(words[-2])):
+        if count > 1 and _opens_sentence(_core(words[-2]), last):
             return count - 1
         if self._haste and (keep := _eager_cut(words, self._haste[0])):
             return keep
@@ -156,7 +158,7 @@ def _is_gap(char: str) -> bool:
 
 
 def _core(word: str) -> str:
-    """Without the quotes, brackets, emphasis and emoji around it."""
+    """Without the quotes, brackets, emphasis, colours and emoji around it."""
     return word if word.isalnum() else str(_CORE.fullmatch(word)[1])
 
 
@@ -185,6 +187,13 @@ def _ends_sentence(words: list[str]) -> bool:
     return not (is_list_number or last[:-1] in TITLES or _is_name_part(last) or _is_short_form(last))
 
 
+def _opens_sentence(before: str, word: str) -> bool:
+    """Whether `word` shows that the abbreviation before it also ended a sentence."""
+    if _is_name_part(before):
+        return regex.split("[,'\u2019]", word)[0] in _OPENERS
+    return _is_short_form(before) and word[:1].isupper()
+
+
 def _at_word_start(words: list[str]) -> int:
     """The first letter after "etc." or "No." settles whether a sentence ended there."""
     return len(words) - 1 if len(words) > 1 and words[-1].isupper() and _is_short_form(_core(words[-2])) else 0
@@ -193,7 +202,8 @@ def _at_word_start(words: list[str]) -> int:
 def _leans(word: str) -> bool:
     """Whether it needs the next word: articles, prepositions, titles, and the parts of "$5 million" or "2 * 3"."""
     core = _core(word)
-    return core.lower() in _LEANING or core.endswith(".") or not any(map(str.isalpha, core))
+    is_title = core.endswith(".") or core in (*TITLES, "Dr", "St")
+    return is_title or core.lower() in _LEANING or not any(map(str.isalpha, core))
 
 
 def _is_joint(before: str, after: str) -> bool:

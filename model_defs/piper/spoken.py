@@ -73,6 +73,8 @@ def _money(match: Any) -> str:
 _MARKUP = _rules(
     (r"&(?:[a-z]+|#\d{1,7}|#x[0-9a-fA-F]{1,6});", lambda match: html.unescape(match[0])),
     (r"\x1b\[[\d;]*m", ""),  # terminal colours
+    # Ligatures, degree signs, and bold or italic letters from the mathematical block, which espeak misreads.
+    (r"[\ufb00-\ufb06\u2103\u2109\U0001d400-\U0001d7ff]+", lambda match: unicodedata.normalize("NFKC", match[0])),
     (r"[\r\v\f\x85\u2028\u2029]", "\n"),
     (r"[\p{Cf}\p{Variation_Selector}\u20e3]", ""),
     # Control characters include \x01, which starts one of espeak's commands.
@@ -83,7 +85,7 @@ _MARKUP = _rules(
     (r"\s+", " "),
     (r"!(?=\[)|\[\^\w+\]|(?<=\])\((?:[^() ]|\([^() ]*\))*(?: \"[^\"]*\")?\)", ""),  # images, footnotes, link targets
     (r"</?(?:b|i|u|p|br|em|strong|code|sub|sup) ?/?>", " "),
-    (r"\\(?=[^\w ])|`|~~", ""),
+    (r"\\(?=[^\w ])|`|~~|\b_+|_+\b", ""),
     (r"(?<=^|[ (\[])\*{1,3}(?=[^ *])|(?<=[^ *])\*{1,3}(?=[^\w*(]|$)", ""),  # emphasis, but not 2 * 3 or 2*3
 )
 _ENGLISH = _rules(
@@ -98,7 +100,7 @@ _ENGLISH = _rules(
     ),
     (r"(?<!\w)#(?=\d)", "number "),
     (r"(?<!\w)~(?=\d)", "about "),
-    (r"\bSt\.(?= \p{Lu})(?<!\d\w\w St\.)", "Saint"),
+    (r"\bSt\.(?= \p{Lu})(?<!(?:\d\w\w|\b(?:on|down|along|\d+) \p{Lu}\w+) St\.)", "Saint"),
     (r"(?<=\w \p{Lu}\w+ )Dr(?=\.(?! \p{Lu}))", "Drive"),
     (rf"(?<![\w.])({_any_of(LABELS)})\.(?= \d)", lambda match: LABELS[match[1]]),
     # An abbreviation keeps its full stop only at the end of the phrase, as espeak would end the sentence there.
@@ -109,6 +111,9 @@ _ENGLISH = _rules(
     (r"(?<=(?<![\w.'\u2019])A)\.(?= .*\w)", "-"),  # without the hyphen the initial is read as the article
 )
 _PLAIN = _rules(
+    (r"\d{16,}", lambda match: " ".join(match[0])),  # espeak drops the end of a very long number or word
+    (r"\p{Latin}{50}(?=\p{Latin})", r"\g<0> "),
+    (r"\b(?:\p{Lu}\.){2,}(?=['\u2019]s)", lambda match: match[0].replace(".", "")),
     (r"(?<=(?<![\w.'\u2019])(?:\p{Lu}|\p{L}(?:\.\p{L})+))\.(?!\w|\W*$)", ""),  # initials, U.S., p.m.
     (r"(?<=^ ?\d{1,3})[.)](?= .*\w)", ","),  # a list's number is information, so it is read
     (r"(?<=\w)(?:\.{3,}|…) ?(?=\w)", ", "),
@@ -122,6 +127,8 @@ _PLAIN = _rules(
 
 def spoken(text: str, english: bool = True) -> str:
     """What the phonemiser should get for `text`; empty if there is nothing to say."""
+    if not any(map(str.isalnum, text)):
+        return ""
     text = unicodedata.normalize("NFC", text)
     for pattern, replacement in _MARKUP + (_ENGLISH if english else []) + _PLAIN:
         text = pattern.sub(replacement, text)

@@ -93,7 +93,7 @@ def to_mono(data: NDArray[Any]) -> Samples:
 
     # np.mean would add in an order that depends on the piece's shape and strides.
     channels = np.atleast_2d(np.asarray(data).T)
-    mono = channels[0].astype(np.float32)
+    mono: Samples = channels[0].astype(np.float32)
     for channel in channels[1:]:
         mono += channel.astype(np.float32)
     mono /= len(channels) * full_scale
@@ -116,6 +116,6 @@ def _pcm_size(data: object) -> int:
     with memoryview(data) as view:
         if view.format.lstrip("<=@") not in ("B", "b", "c", "h"):
             raise InvalidInput(f"a memoryview must hold 16-bit PCM, not format {view.format!r}: send a numpy array")
-        if view.ndim == 1 and view[:4] == b"RIFF" and view[8:12] == b"WAVE":
+        if view.ndim == 1 and bytes(view[:4]) + bytes(view[8:12]) == b"RIFFWAVE":
             raise InvalidInput("audio bytes must be bare 16-bit PCM, but these start with a WAV header")
         return view.nbytes
