@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-__all__ = ["INSTALLED", "INTERPRETED", "MISSING", "jit", "next_power_of_2", "tl", "use_triton"]
+__all__ = ["INSTALLED", "INTERPRETED", "MISSING", "cdiv", "jit", "next_power_of_2", "tl", "use_triton"]
 
 INSTALLED = importlib.util.find_spec("triton") is not None
 INTERPRETED = INSTALLED and os.environ.get("TRITON_INTERPRET") == "1"
@@ -46,6 +46,10 @@ def use_triton(tensor: Tensor) -> bool:
             raise ImportError(MISSING)
         return True
     return INTERPRETED and tensor.is_cpu
+
+
+def cdiv(n: int, block: int) -> int:
+    return -(-n // block)
 
 
 def next_power_of_2(n: int) -> int:

@@ -3,12 +3,32 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._triton import cdiv, jit, tl, use_triton
+
+_BLOCK = 1024
+
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """[N, 2F], gate first, to silu(gate) * up, [N, F]."""
-    return swiglu_reference(gate_up)
+    if not use_triton(gate_up):
+        return swiglu_reference(gate_up)
+    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty((rows, width))
+    _swiglu[(rows, cdiv(width, _BLOCK))](gate_up.contiguous(), out, width, _BLOCK)
+    return out
 
 
 def swiglu_reference(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
     return F.silu(gate).mul_(up)
+
+
+@jit()
+def _swiglu(gate_up_ptr: tl.tensor, out_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gate = tl.load(gate_up_ptr + row * 2 * WIDTH + column, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up_ptr + (row * 2 + 1) * WIDTH + column, inside, 0.0)
+    silu = (gate * tl.sigmoid(gate)).to(up.dtype)
+    tl.store(out_ptr + row * WIDTH + column, silu.to(tl.float32) * up.to(tl.float32), inside)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._triton import next_power_of_2, use_triton
+from ._triton import cdiv, next_power_of_2, use_triton
 
 # vLLM's Triton kernel runs one program per row and KV head. Below this many it pays to split each context as well.
 _ENOUGH_PROGRAMS = 128
@@ -127,7 +127,7 @@ def _plan(layout: PageLayout, page_size: int, causal: bool, window: int, dtype: 
     rows = []
     for pages, length, queries in zip(layout.table, layout.lengths, layout.queries, strict=True):
         if pages.is_cpu:
-            pages = pages[: max(1, -(-int(length) // page_size))]
+            pages = pages[: max(1, cdiv(int(length), page_size))]
         keys = torch.arange(len(pages) * page_size, device=pages.device)
         last = length - 1 - (torch.arange(queries - 1, -1, -1, device=pages.device)[:, None] if causal else 0)
         hidden = (keys > last) | (keys <= last - window) if window else keys > last

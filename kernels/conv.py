@@ -1,11 +1,17 @@
 """Streaming convolution for codecs, channels last, with each session's history kept in its slot."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
+
+_BLOCK_STEPS = 128
+_COPY_BLOCK = 32
+_WINDOW_VARIES = ["slots_ptr", "start_ptr", "length_ptr", "rate", "lag", "steps", "history"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +86,75 @@ def stream_conv(
         raise ValueError(f"the state holds {state.shape[1]} steps, but the convolution reaches back {conv.reach}")
     if skip is not None and not (0 <= skip <= state.shape[1] and conv.weight.shape[0] == x.shape[2]):
         raise ValueError("a skip must lie within the history, and needs an output of the input's shape")
-    return stream_conv_reference(x, conv, state, slots, live=live, slope=slope, skip=skip, residual=residual, tanh=tanh)
+    if not use_triton(x):
+        return stream_conv_reference(
+            x, conv, state, slots, live=live, slope=slope, skip=skip, residual=residual, tanh=tanh
+        )
+    rows, steps, channels = x.shape
+    outputs, _, _, taps = conv.weight.shape
+    y = x.new_empty((rows, steps * conv.stride, outputs // conv.stride))
+    window = _window_arguments(x, state, slots, live)
+    block_out = min(max(next_power_of_2(outputs), 16), 64)
+    _convolve[(cdiv(rows * steps, _BLOCK_STEPS), cdiv(outputs, block_out))](
+        **window,
+        weight_ptr=conv.weight.permute(0, 2, 3, 1).contiguous(),
+        bias_ptr=conv.bias,
+        residual_ptr=None if residual is None else residual.contiguous(),
+        y_ptr=y,
+        total=rows * steps,
+        taps=taps,
+        dilation=conv.dilation,
+        skip=skip,
+        slope=None if slope == 1 else float(slope),
+        OUTPUTS=outputs,
+        TANH=tanh,
+        BLOCK_STEPS=_BLOCK_STEPS,
+        BLOCK_IN=min(max(next_power_of_2(channels), 16), 128 // x.element_size()),
+        BLOCK_OUT=block_out,
+        num_warps=8,
+        num_stages=3,
+    )
+    _save_history(window)
+    return y
 
 
 def stream_delay(x: Tensor, state: Tensor, slots: Tensor) -> Tensor:
     """Delays x [B, T, C] by the H steps of `state` [S, H, C]."""
-    return stream_delay_reference(x, state, slots)
+    if not use_triton(x):
+        return stream_delay_reference(x, state, slots)
+    rows, steps, channels = x.shape
+    y = x.new_empty(x.shape)
+    window = _window_arguments(x, state, slots, None)
+    grid = (rows, cdiv(channels, _COPY_BLOCK), cdiv(steps, _COPY_BLOCK))
+    _delay[grid](**window, y_ptr=y, BLOCK=_COPY_BLOCK)
+    _save_history(window)
+    return y
+
+
+def _window_arguments(x: Tensor, state: Tensor, slots: Tensor, live: Live | None) -> dict[str, Any]:
+    """What every kernel needs to read the window, which is never built."""
+    if not state[0].is_contiguous():
+        raise ValueError("each slot's state must be contiguous")
+    return {
+        "x_ptr": x.contiguous(),
+        "state_ptr": state,
+        "slots_ptr": slots.contiguous(),
+        "start_ptr": None if live is None else live.start.contiguous(),
+        "length_ptr": None if live is None else live.length.contiguous(),
+        "rate": 0 if live is None else live.rate,
+        "lag": 0 if live is None else live.lag,
+        "steps": x.shape[1],
+        "history": state.shape[1],
+        "slot_stride": state.stride(0),
+        "CHANNELS": x.shape[2],
+    }
+
+
+def _save_history(window: dict[str, Any]) -> None:
+    """A launch of its own, so that no program overwrites history that another has yet to read."""
+    if window["history"]:
+        rows, _, channels = window["x_ptr"].shape
+        _advance[(rows, cdiv(channels, _COPY_BLOCK))](**window, BLOCK=_COPY_BLOCK)
 
 
 def stream_conv_reference(
@@ -140,3 +209,154 @@ def _silence(window: Tensor, live: Live, behind: int) -> None:
             window[row, :first].zero_()
         if (end := first + length * live.rate) < width:
             window[row, max(end, 0) :].zero_()
+
+
+@jit()
+def _live_span(
+    start_ptr: tl.tensor | None,
+    length_ptr: tl.tensor | None,
+    row: tl.tensor,
+    rate: tl.tensor,
+    behind: tl.tensor,
+    width: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The window indices [first, end) that hold signal."""
+    if start_ptr is None:
+        first = 0
+        end = width
+    else:
+        origin = behind - tl.load(start_ptr + row).to(tl.int64) * rate  # a length may be "unknown yet": 2**31 - 1
+        first = tl.minimum(tl.maximum(origin, 0), width).to(tl.int32)
+        end = tl.minimum(tl.maximum(origin + tl.load(length_ptr + row).to(tl.int64) * rate, 0), width).to(tl.int32)
+    return first, end
+
+
+@jit()
+def _read(
+    past: tl.tensor,
+    fresh: tl.tensor,
+    history: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    index: tl.tensor,
+    channel: tl.tensor,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """window[index, channel], where `past` and `fresh` point to a row's state and to its x."""
+    step = tl.where(index < history, past + index * CHANNELS, fresh + (index - history) * CHANNELS)
+    return tl.load(step + channel, (index >= first) & (index < end) & (channel < CHANNELS), 0.0)
+
+
+@jit(varying=[*_WINDOW_VARIES, "total", "taps", "dilation", "skip"])
+def _convolve(
+    x_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    start_ptr: tl.tensor | None,
+    length_ptr: tl.tensor | None,
+    rate: tl.tensor,
+    lag: tl.tensor,
+    steps: tl.tensor,
+    history: tl.tensor,
+    slot_stride: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor | None,
+    residual_ptr: tl.tensor | None,
+    y_ptr: tl.tensor,
+    total: tl.tensor,
+    taps: tl.tensor,
+    dilation: tl.tensor,
+    skip: tl.tensor | None,
+    slope: tl.tensor | None,
+    CHANNELS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TANH: tl.constexpr,
+    BLOCK_STEPS: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+) -> None:
+    """An implicit matrix product. A tile runs over the steps of all rows, so that short chunks fill it too."""
+    flat = tl.program_id(0) * BLOCK_STEPS + tl.arange(0, BLOCK_STEPS)[:, None]
+    output = tl.program_id(1) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[None, :]
+    row = tl.minimum(flat, total - 1) // steps
+    step = flat % steps
+    past = state_ptr + tl.load(slots_ptr + row) * slot_stride
+    fresh = x_ptr + row.to(tl.int64) * steps * CHANNELS
+    first, end = _live_span(start_ptr, length_ptr, row, rate, lag + history, history + steps)
+
+    y = tl.zeros((BLOCK_STEPS, BLOCK_OUT), tl.float32)
+    blocks: tl.constexpr = (CHANNELS + BLOCK_IN - 1) // BLOCK_IN
+    for i in range(taps * blocks):
+        tap = i // blocks
+        channel = i % blocks * BLOCK_IN + tl.arange(0, BLOCK_IN)
+        x = _read(past, fresh, history, first, end, step + tap * dilation, channel[None, :], CHANNELS)
+        if slope is not None:
+            x = tl.where(x < 0, (x.to(tl.float32) * slope).to(x.dtype), x)
+        at = (output * taps + tap) * CHANNELS + channel[:, None]
+        weight = tl.load(weight_ptr + at, (output < OUTPUTS) & (channel[:, None] < CHANNELS), 0.0)
+        # Plain tf32 keeps 10 bits, which a deep decoder makes audible. Three products recover float32's accuracy.
+        y = tl.dot(x, weight, y, input_precision="tf32x3")
+
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + output, output < OUTPUTS, 0.0).to(tl.float32)
+    if skip is not None:
+        y += _read(past, fresh, history, first, end, step + skip, output, CHANNELS).to(tl.float32)
+    target = flat.to(tl.int64) * OUTPUTS + output
+    inside = (flat < total) & (output < OUTPUTS)
+    if residual_ptr is not None:
+        y += tl.load(residual_ptr + target, inside, 0.0).to(tl.float32)
+    if TANH:
+        y = 2 * tl.sigmoid(2 * y) - 1
+    tl.store(y_ptr + target, y, inside)
+
+
+@jit(varying=_WINDOW_VARIES)
+def _delay(
+    x_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    start_ptr: tl.tensor | None,
+    length_ptr: tl.tensor | None,
+    rate: tl.tensor,
+    lag: tl.tensor,
+    steps: tl.tensor,
+    history: tl.tensor,
+    slot_stride: tl.tensor,
+    y_ptr: tl.tensor,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    step = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    past = state_ptr + tl.load(slots_ptr + row) * slot_stride
+    first, end = _live_span(start_ptr, length_ptr, row, rate, lag + history, history + steps)
+    y = _read(past, x_ptr + row * steps * CHANNELS, history, first, end, step, channel, CHANNELS)
+    tl.store(y_ptr + (row * steps + step) * CHANNELS + channel, y, (step < steps) & (channel < CHANNELS))
+
+
+@jit(varying=_WINDOW_VARIES)
+def _advance(
+    x_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    start_ptr: tl.tensor | None,
+    length_ptr: tl.tensor | None,
+    rate: tl.tensor,
+    lag: tl.tensor,
+    steps: tl.tensor,
+    history: tl.tensor,
+    slot_stride: tl.tensor,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program owns a row's channels for all of its history, and moves them down oldest first."""
+    row = tl.program_id(0).to(tl.int64)
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    past = state_ptr + tl.load(slots_ptr + row) * slot_stride
+    first, end = _live_span(start_ptr, length_ptr, row, rate, lag + history, history + steps)
+    for base in range(0, history, BLOCK):
+        index = base + tl.arange(0, BLOCK)[:, None]
+        kept = _read(past, x_ptr + row * steps * CHANNELS, history, first, end, steps + index, channel, CHANNELS)
+        tl.debug_barrier()  # with fewer steps than history, one thread overwrites what another reads
+        tl.store(past + index * CHANNELS + channel, kept, (index < history) & (channel < CHANNELS))

@@ -3,13 +3,54 @@
 import torch
 from torch import Tensor
 
+from ._triton import jit, next_power_of_2, tl, use_triton
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Returns (the norm of x + residual, x + residual), each [N, D]."""
-    return rms_norm_reference(x, weight, eps, residual)
+    if not use_triton(x):
+        return rms_norm_reference(x, weight, eps, residual)
+    x = x.contiguous()
+    rows, dim = x.shape
+    normed = torch.empty_like(x)
+    summed = x if residual is None else torch.empty_like(x)
+    residual = None if residual is None else residual.contiguous()
+    block = next_power_of_2(dim)
+    warps = min(max(block // 512, 1), 16)
+    _rms_norm[(rows,)](x, residual, weight, normed, summed, float(eps), dim, block, num_warps=warps)
+    return normed, summed
 
 
 def rms_norm_reference(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
     summed = x if residual is None else x + residual
     # Llama rounds to x's dtype before it applies the weight, so the weight stays out of this call.
     return torch.rms_norm(summed, summed.shape[-1:], None, eps).mul_(weight), summed
+
+
+@jit()
+def normalise(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """Along the last axis, which is zero past DIM. Rounds where the reference does."""
+    wide = x.to(tl.float32)
+    unit = (wide * tl.rsqrt(tl.sum(wide * wide, -1, keep_dims=True) / DIM + eps)).to(x.dtype)
+    return (unit.to(tl.float32) * weight.to(tl.float32)).to(x.dtype)
+
+
+@jit()
+def _rms_norm(
+    x_ptr: tl.tensor,
+    residual_ptr: tl.tensor | None,
+    weight_ptr: tl.tensor,
+    normed_ptr: tl.tensor,
+    summed_ptr: tl.tensor,
+    eps: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)
+    inside = column < DIM
+    at = tl.program_id(0).to(tl.int64) * DIM + column
+    x = tl.load(x_ptr + at, inside, 0.0)
+    if residual_ptr is not None:
+        x = (x.to(tl.float32) + tl.load(residual_ptr + at, inside, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(summed_ptr + at, x, inside)
+    tl.store(normed_ptr + at, normalise(x, tl.load(weight_ptr + column, inside, 0.0), eps, DIM), inside)

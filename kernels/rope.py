@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
-from .norm import rms_norm_reference
+from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
+from .norm import normalise, rms_norm_reference
 
 Rotation = tuple[Tensor, Tensor]  # cos and sin, float32 [N, D], half-split, with sin's first half negated
 HeadNorms = tuple[Tensor, Tensor, float]  # the weights of Q and of K, [D], and eps
+
+_BLOCK_HEADS = 8
 
 
 def rope_write(
@@ -21,7 +24,30 @@ def rope_write(
 
     `qkv` is [N, (H + 2 KV) D], where H may be 0. The pages are contiguous, [pages, page_size, KV, D].
     """
-    return rope_write_reference(qkv, cells, k_pages, v_pages, rotation, norms)
+    if not use_triton(qkv):
+        return rope_write_reference(qkv, cells, k_pages, v_pages, rotation, norms)
+    if not (k_pages.is_contiguous() and v_pages.is_contiguous()):
+        raise ValueError("the pages must be contiguous")
+    _, _, kv_heads, dim = k_pages.shape
+    tokens, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
+    q = qkv.new_empty((tokens, heads, dim))
+    cos, sin = (None, None) if rotation is None else (table.contiguous() for table in rotation)
+    _rope_write[(tokens, cdiv(heads + 2 * kv_heads, _BLOCK_HEADS))](
+        qkv.contiguous(),
+        cells.contiguous(),
+        q if heads else None,
+        k_pages,
+        v_pages,
+        cos,
+        sin,
+        *(norms or (None, None, 0.0)),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        DIM=dim,
+        BLOCK_HEADS=_BLOCK_HEADS,
+        BLOCK_DIM=next_power_of_2(dim),
+    )
+    return q
 
 
 def rope_write_reference(
@@ -45,3 +71,55 @@ def rope_write_reference(
     k_pages.view(-1, kv_heads, dim).index_copy_(0, cells, k)
     v_pages.view(-1, kv_heads, dim).index_copy_(0, cells, v)
     return q
+
+
+@jit(varying=["cells_ptr"])
+def _rope_write(
+    qkv_ptr: tl.tensor,
+    cells_ptr: tl.tensor,
+    q_ptr: tl.tensor | None,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    cos_ptr: tl.tensor | None,
+    sin_ptr: tl.tensor | None,
+    q_weight_ptr: tl.tensor | None,
+    k_weight_ptr: tl.tensor | None,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]  # of Q, then K, then V
+    column = tl.arange(0, BLOCK_DIM)[None, :]
+    partner = (column + DIM // 2) % DIM
+    in_head = column < DIM
+    inside = in_head & (head < HEADS + 2 * KV_HEADS)
+    is_q = head < HEADS
+    is_v = head >= HEADS + KV_HEADS
+
+    source = qkv_ptr + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+    raw = tl.load(source + column, inside, 0.0)
+    x = raw
+    if q_weight_ptr is not None:
+        x = normalise(x, _head_weight(q_weight_ptr, k_weight_ptr, is_q, column, in_head), eps, DIM)
+    if cos_ptr is not None:
+        rolled = tl.load(source + partner, inside, 0.0)
+        if q_weight_ptr is not None:
+            rolled = normalise(rolled, _head_weight(q_weight_ptr, k_weight_ptr, is_q, partner, in_head), eps, DIM)
+        cos = tl.load(cos_ptr + token * DIM + column, in_head, 0.0)
+        sin = tl.load(sin_ptr + token * DIM + column, in_head, 0.0)
+        x = (x.to(tl.float32) * cos + rolled.to(tl.float32) * sin).to(raw.dtype)
+
+    if q_ptr is not None:
+        tl.store(q_ptr + (token * HEADS + head) * DIM + column, x, inside & is_q)
+    first = tl.load(cells_ptr + token) * KV_HEADS
+    tl.store(k_ptr + (first + head - HEADS) * DIM + column, x, inside & ~is_q & ~is_v)
+    tl.store(v_ptr + (first + head - HEADS - KV_HEADS) * DIM + column, raw, inside & is_v)
+
+
+@jit()
+def _head_weight(q_ptr: tl.tensor, k_ptr: tl.tensor, is_q: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.where(is_q, tl.load(q_ptr + column, mask, 0.0), tl.load(k_ptr + column, mask, 0.0))

@@ -1,10 +1,17 @@
-"""Token sampling: mask, repetition penalty, temperature, top-k, top-p and a Gumbel-max draw."""
+"""Token sampling: mask, repetition penalty, temperature, top-k, top-p and a Gumbel-max draw.
+
+The Triton path sorts nothing. `_survey` reads the logits once and notes the maximum of each group of neighbouring
+tokens. From then on, a question about the scores above some floor reads only the groups whose maximum reaches it.
+"""
 
 import torch
 from torch import Tensor
 
-from .noise import uniform
+from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
+from .noise import noise_origin, uniform, uniform_at
 
+_GROUP = 32  # tokens
+_TILE = 128  # groups that a program holds at once
 _TIE_ROOM = 16  # candidates fetched past the k-th, in case they tie with it
 
 
@@ -24,7 +31,45 @@ def sample(
     Both are indexed by `slots`. `banned` is bool [V] or [B, V]. Tokens that tie with the last one kept by top-k or
     top-p are kept too. NaN counts as banned, and a row with nothing left gives token 0.
     """
-    return sample_reference(logits, slots, settings, keys, counters, history=history, banned=banned)
+    if not use_triton(logits):
+        return sample_reference(logits, slots, settings, keys, counters, history=history, banned=banned)
+    logits, slots, settings = logits.contiguous(), slots.contiguous(), settings.contiguous()
+    rows, vocab = logits.shape
+    groups = cdiv(vocab, _GROUP)
+    remembered = 0 if history is None else history.shape[1]
+    maxima = logits.new_empty((rows, groups), dtype=torch.float32)
+    _survey[(rows, cdiv(groups, _TILE))](
+        logits,
+        slots,
+        settings,
+        history.contiguous() if history is not None and remembered else None,
+        None if banned is None else banned.contiguous(),
+        maxima,
+        VOCAB=vocab,
+        HISTORY=remembered,
+        BANNED_STRIDE=vocab if banned is not None and banned.dim() == 2 else 0,
+        GROUP=_GROUP,
+        TILE=_TILE,
+        BLOCK_HISTORY=next_power_of_2(remembered),
+    )
+    tokens = slots.new_empty(rows)
+    _choose[(rows,)](
+        logits,
+        slots,
+        settings,
+        keys.contiguous(),
+        counters.contiguous(),
+        maxima,
+        torch.empty_like(maxima, dtype=torch.int32),
+        tokens,
+        VOCAB=vocab,
+        GROUP=_GROUP,
+        TILE=_TILE,
+        BLOCK_GROUPS=next_power_of_2(groups),
+        SPARE_BITS={torch.bfloat16: 16, torch.float16: 13}.get(logits.dtype, 0),
+        num_warps=16,
+    )
+    return tokens
 
 
 def sample_reference(
@@ -88,3 +133,208 @@ def _ranked(scores: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
             return values, ids
     values, ids = scores.sort(descending=True)
     return values, ids
+
+
+@jit(varying=["slots_ptr"])
+def _survey(
+    logits_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    settings_ptr: tl.tensor,
+    history_ptr: tl.tensor | None,
+    banned_ptr: tl.tensor | None,
+    maxima_ptr: tl.tensor,
+    VOCAB: tl.constexpr,
+    HISTORY: tl.constexpr,
+    BANNED_STRIDE: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK_HISTORY: tl.constexpr,
+) -> None:
+    """Writes the penalty and the mask into one tile of a row's logits, and notes each group's maximum."""
+    groups: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
+    row = tl.program_id(0).to(tl.int64)
+    logits = logits_ptr + row * VOCAB
+    if history_ptr is not None:
+        slot = tl.load(slots_ptr + row)
+        entry = tl.arange(0, BLOCK_HISTORY)
+        seen = tl.load(history_ptr + slot * HISTORY + entry, entry < HISTORY, -1)
+        here = (seen >= 0) & (seen < VOCAB) & (seen // (TILE * GROUP) == tl.program_id(1))
+        _apply_penalty(logits + seen, here, tl.load(settings_ptr + slot * 4 + 3))
+
+    group = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    token = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    scores = _load_scores(logits + token, token < VOCAB)
+    if banned_ptr is not None:
+        banned = tl.load(banned_ptr + row * BANNED_STRIDE + token, token < VOCAB, 0) != 0
+        scores = tl.where(banned, -float("inf"), scores)
+        tl.store(logits + token, tl.full(token.shape, -float("inf"), tl.float32), banned)
+    tl.store(maxima_ptr + row * groups + group, tl.max(scores, 1), group < groups)
+
+
+@jit(varying=["slots_ptr", "keys_ptr", "counters_ptr"])
+def _choose(
+    logits_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    settings_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    counters_ptr: tl.tensor,
+    maxima_ptr: tl.tensor,
+    shortlist_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    VOCAB: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    SPARE_BITS: tl.constexpr,
+) -> None:
+    groups: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
+    row = tl.program_id(0).to(tl.int64)
+    logits = logits_ptr + row * VOCAB
+    shortlist = shortlist_ptr + row * groups
+    own = settings_ptr + tl.load(slots_ptr + row) * 4
+    temperature, top_k, top_p = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    group = tl.arange(0, BLOCK_GROUPS)
+    maxima = tl.load(maxima_ptr + row * groups + group, group < groups, -float("inf"))
+    top = tl.max(maxima)
+
+    if (temperature > 0) & (top > -float("inf")):
+        floor = tl.full((), -3.4028234663852886e38, tl.float32)
+        if (top_k >= 1) & (top_k < VOCAB):
+            floor = _top_k_floor(logits, maxima, shortlist, top, top_k.to(tl.int32), VOCAB, GROUP, TILE, SPARE_BITS)
+        origin = noise_origin(tl.load(keys_ptr + row), tl.load(counters_ptr + row))
+        token, total = _draw(logits, maxima, shortlist, floor, top, temperature, origin, VOCAB, GROUP, TILE)
+        # Top-p by rejection: a winner stands if the mass above it is short of p. If not, the nucleus lies wholly
+        # above it, and the same noise picks the winner there. That is the token a sort would have given.
+        unsettled = top_p < 1
+        while unsettled:
+            floor = _from_rank(_to_rank(_load_scores(logits + token, True)) + 1)
+            rival, above = _draw(logits, maxima, shortlist, floor, top, temperature, origin, VOCAB, GROUP, TILE)
+            unsettled = (above >= top_p * total) & (above > 0)
+            token = tl.where(unsettled, rival, token)
+    else:
+        member = tl.min(tl.where(maxima == top, group, groups)) * GROUP + tl.arange(0, GROUP)
+        token = tl.min(tl.where(_load_scores(logits + member, member < VOCAB) == top, member, VOCAB - 1))
+    tl.store(tokens_ptr + row, token)
+
+
+@jit()
+def _load_scores(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """float32, with NaN as -inf and +inf as the largest finite value."""
+    scores = tl.load(pointers, mask, -float("inf")).to(tl.float32)
+    return tl.where(scores == scores, tl.minimum(scores, 3.4028234663852886e38), -float("inf"))
+
+
+@jit()
+def _apply_penalty(pointers: tl.tensor, mask: tl.tensor, penalty: tl.tensor) -> None:
+    penalty = tl.where(penalty > 0, penalty, 1.0)
+    old = tl.load(pointers, mask, 0.0).to(tl.float32)
+    tl.debug_barrier()  # every copy of a repeated token reads the old value, so it is penalised once
+    tl.store(pointers, tl.where(old < 0, old * penalty, tl.div_rn(old, penalty)), mask)
+    tl.debug_barrier()
+
+
+@jit()
+def _to_rank(score: tl.tensor) -> tl.tensor:
+    """Numbers the float32 values consecutively, in order, with both zeros at 0."""
+    bits = score.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@jit()
+def _from_rank(rank: tl.tensor) -> tl.tensor:
+    return tl.where(rank < 0, -rank | -0x80000000, rank).to(tl.float32, bitcast=True)
+
+
+@jit()
+def _list_groups(maxima: tl.tensor, shortlist: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    """Writes the groups that reach `floor` to the shortlist, in order, and returns how many they are."""
+    reaches = maxima >= floor
+    tl.debug_barrier()  # the last list may still be in use
+    tl.store(shortlist + tl.cumsum(reaches.to(tl.int32), 0) - 1, tl.arange(0, maxima.shape[0]), reaches)
+    tl.debug_barrier()
+    return tl.sum(reaches.to(tl.int32))
+
+
+@jit()
+def _load_listed(
+    logits: tl.tensor,
+    shortlist: tl.tensor,
+    first: tl.tensor,
+    listed: tl.tensor,
+    VOCAB: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores and tokens, [TILE, GROUP], of the shortlist's groups from `first` on."""
+    entry = first + tl.arange(0, TILE)[:, None]
+    token = tl.load(shortlist + entry, entry < listed, 0) * GROUP + tl.arange(0, GROUP)[None, :]
+    return _load_scores(logits + token, (entry < listed) & (token < VOCAB)), token
+
+
+@jit()
+def _top_k_floor(
+    logits: tl.tensor,
+    maxima: tl.tensor,
+    shortlist: tl.tensor,
+    top: tl.tensor,
+    k: tl.tensor,
+    VOCAB: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+    SPARE_BITS: tl.constexpr,
+) -> tl.tensor:
+    """A finite floor that exactly the k best scores and their ties reach.
+
+    Two bisections, over ranks shorn of the bits that the logits' dtype leaves at zero. The first needs no logits:
+    if k groups reach a floor then k scores do. The second counts scores in those groups only.
+    """
+    ceiling = (_to_rank(top) >> SPARE_BITS).to(tl.int64) + 1
+    low = tl.full((), -(0x7F7FFFFF >> SPARE_BITS), tl.int64)
+    high = ceiling
+    while high - low > 1:
+        middle = (low + high) >> 1
+        count = tl.sum((maxima >= _from_rank(middle.to(tl.int32) << SPARE_BITS)).to(tl.int32))
+        low = tl.where(count >= k, middle, low)
+        high = tl.where(count <= k + k // 4, middle, high)  # a few groups too many cost less than more rounds
+    listed = _list_groups(maxima, shortlist, _from_rank(low.to(tl.int32) << SPARE_BITS))
+
+    high = ceiling
+    while high - low > 1:
+        middle = (low + high) >> 1
+        floor = _from_rank(middle.to(tl.int32) << SPARE_BITS)
+        counts = tl.zeros((TILE, GROUP), tl.int32)
+        for first in range(0, listed, TILE):
+            scores, _ = _load_listed(logits, shortlist, first, listed, VOCAB, GROUP, TILE)
+            counts += (scores >= floor).to(tl.int32)
+        count = tl.sum(counts)
+        low = tl.where(count >= k, middle, low)
+        high = tl.where(count <= k, middle, high)
+    return _from_rank(low.to(tl.int32) << SPARE_BITS)
+
+
+@jit()
+def _draw(
+    logits: tl.tensor,
+    maxima: tl.tensor,
+    shortlist: tl.tensor,
+    floor: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
+    origin: tl.tensor,
+    VOCAB: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The Gumbel-max winner among the scores that reach `floor`, and their mass, with the top score's as 1."""
+    listed = _list_groups(maxima, shortlist, floor)
+    best = tl.full((TILE, GROUP), -float("inf"), tl.float32)
+    winner = tl.zeros((TILE, GROUP), tl.int32)
+    mass = tl.zeros((TILE, GROUP), tl.float32)
+    for first in range(0, listed, TILE):
+        scores, token = _load_listed(logits, shortlist, first, listed, VOCAB, GROUP, TILE)
+        scaled = tl.where(scores >= floor, (scores - top) / temperature, -float("inf"))
+        mass += tl.exp(scaled)
+        noisy = scaled - tl.log(-tl.log(uniform_at(origin, token)))
+        winner = tl.where(noisy > best, token, winner)
+        best = tl.maximum(noisy, best)
+    return tl.min(tl.where(best == tl.max(best), winner, VOCAB - 1)), tl.sum(mass)

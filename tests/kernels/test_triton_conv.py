@@ -1,0 +1,80 @@
+import pytest
+import torch
+
+from antiphon.kernels import Live, pack_conv, pack_conv_transpose, stream_conv, stream_delay
+from antiphon.kernels.conv import stream_conv_reference, stream_delay_reference
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+SLOTS = [3, 0, 1, 0]  # two padding rows
+REAL = [0, 2]
+
+
+def make(inputs, outputs, size, dilation=1, stride=1, bias=True):
+    bias = torch.randn(outputs) if bias else None
+    if stride > 1:
+        return pack_conv_transpose(torch.randn(inputs, outputs, size) * (inputs * size / stride) ** -0.5, bias, stride)
+    return pack_conv(torch.randn(outputs, inputs, size) * (inputs * size) ** -0.5, bias, dilation)
+
+
+@pytest.mark.parametrize(
+    ("shape", "steps", "spare", "options"),
+    [
+        ((192, 256, 7), 16, 0, {}),
+        ((256, 128, 16, 1, 8), 16, 0, {"slope": 0.1}),
+        ((64, 32, 8, 1, 4), 70, 0, {"slope": 0.1}),
+        ((128, 128, 7, 12), 16, 0, {"slope": 0.1, "skip": 36}),
+        ((32, 32, 11, 5), 150, 9, {"slope": 0.1, "skip": 59, "residual": True}),
+        ((32, 1, 7, 1, 1, False), 150, 0, {"slope": 0.01, "tanh": True}),
+        ((4, 4, 3, 2), 1, 1, {"skip": 0}),
+        ((4, 8, 4, 1, 2), 5, 0, {"residual": True}),
+        ((40, 24, 1), 5, 0, {}),
+    ],
+)
+@pytest.mark.parametrize("bounded", [False, True])
+def test_stream_conv(device, dtype, shape, steps, spare, options, bounded):
+    conv = make(*shape).to(device, dtype)
+    steps *= 33 if device.type == "cuda" and steps > 16 else 1
+    x = torch.randn(len(SLOTS), steps, shape[0]).to(device, dtype)
+    state = torch.randn(5, conv.reach + spare, shape[0]).to(x)
+    options = dict(options)
+    if "residual" in options:
+        options["residual"] = torch.randn(len(SLOTS), steps * conv.stride, shape[1]).to(x)
+    if bounded:  # one row starts its utterance, of a length yet unknown; the other ends it
+        start, length = torch.tensor([[0, 0, 90, 0], [2**31 - 1, 0, 90 + steps // 4, 0]], dtype=torch.int32)
+        options["live"] = Live(start.to(device), length.to(device), 2, 3)
+    slots = torch.tensor(SLOTS, device=device)
+
+    # The reference runs on the CPU, as cuDNN's float32 is tf32.
+    on_cpu = {name: value.cpu().float() if torch.is_tensor(value) else value for name, value in options.items()}
+    if bounded:
+        on_cpu["live"] = Live(start, length, 2, 3)
+    expected_state = state.to("cpu", torch.float32, copy=True)
+    exact = conv.to("cpu", torch.float32)
+    expected = stream_conv_reference(x.cpu().float(), exact, expected_state, slots.cpu(), **on_cpu)
+
+    ours = stream_conv(x, conv, state, slots, **options)
+    assert ours.dtype == dtype
+    torch.testing.assert_close(ours.cpu().float()[REAL], expected[REAL], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+    assert torch.equal(state.cpu().float()[1:], expected_state[1:])
+
+
+@pytest.mark.parametrize(("steps", "history", "channels"), [(70, 5, 40), (3, 100, 4), (8, 0, 8)])
+def test_stream_delay(device, dtype, steps, history, channels):
+    x = torch.randn(len(SLOTS), steps, channels).to(device, dtype)
+    state = torch.randn(5, history, channels).to(x)
+    slots, expected_state = torch.tensor(SLOTS, device=device), state.clone()
+    expected = stream_delay_reference(x, expected_state, slots)
+    assert torch.equal(stream_delay(x, state, slots)[REAL], expected[REAL])
+    assert torch.equal(state[1:], expected_state[1:])
+
+
+def test_twenty_layers_stay_close_to_float64(device):
+    channels = 128 if device.type == "cuda" else 16
+    exact = torch.randn(1, 64, channels, dtype=torch.float64)
+    ours, slots = exact.to(device, torch.float32), torch.tensor([1])
+    for _ in range(20):
+        conv = make(channels, channels, 5)
+        state = torch.zeros(2, conv.reach, channels)
+        exact = stream_conv_reference(exact, conv.to("cpu", torch.float64), state.double(), slots, slope=0.1, skip=4)
+        ours = stream_conv(ours, conv.to(device), state.to(device), slots.to(device), slope=0.1, skip=4)
+    assert (ours.cpu() - exact).abs().max() < 1e-4 * exact.abs().max()
