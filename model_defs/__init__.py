@@ -1,0 +1,1 @@
+"""The models: batched stages, and one coroutine per session. Internal."""

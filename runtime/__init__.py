@@ -1,0 +1,59 @@
+"""A lean runtime for live speech models. The names in `__all__` are the whole public interface."""
+
+from typing import TYPE_CHECKING
+
+from antiphon.scheduler.errors import (
+    AntiphonError,
+    AtCapacity,
+    Closed,
+    ContextFull,
+    FellBehind,
+    InvalidInput,
+    ModelError,
+    QueueFull,
+    Unsupported,
+    WeightsError,
+)
+from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, SpeechStarted, Text
+from antiphon.scheduler.limits import Limits
+
+if TYPE_CHECKING:
+    from antiphon._runtime import NoiseWarning, Runtime, Stats
+    from antiphon._session import Playback, Session
+
+__version__ = "0.1.0"
+__all__ = [
+    "AntiphonError",
+    "AtCapacity",
+    "Audio",
+    "Closed",
+    "ContextFull",
+    "Done",
+    "Event",
+    "FellBehind",
+    "Heard",
+    "InvalidInput",
+    "Limits",
+    "ModelError",
+    "NoiseWarning",
+    "Playback",
+    "QueueFull",
+    "Reason",
+    "ResponseEnd",
+    "Runtime",
+    "Session",
+    "SpeechStarted",
+    "Stats",
+    "Text",
+    "Unsupported",
+    "WeightsError",
+]
+
+
+def __getattr__(name: str) -> object:
+    """These import torch, which takes seconds: `--help` and a mistyped file name should not wait for it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'antiphon' has no attribute {name!r}")
+    from antiphon import _runtime, _session
+
+    return getattr(_session if name in ("Playback", "Session") else _runtime, name)

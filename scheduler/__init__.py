@@ -1,0 +1,1 @@
+"""Sessions, their queues and pages, and who runs next. No tensors, no I/O and no clock. Internal."""

@@ -1,0 +1,1 @@
+"""The default turn model: voice activity, Whisper, a small Llama and Piper."""

@@ -1,0 +1,1 @@
+"""Piper: a VITS voice that streams."""

@@ -1,0 +1,67 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet
+CARD := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+CPU_TORCH := torch==2.13.0+cpu
+OUT ?= answer.wav
+QUESTION := What is the capital of France, and what is it known for?
+# Without a card, Triton's kernels run under its interpreter, which needs a process of its own.
+INTERPRET := $(if $(CARD),,TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=)
+comma := ,
+
+.PHONY: talk test test-full lint bench gpu-bundle gpu-check
+
+# The shell reads IN and OUT from the environment, so that a file's name is never taken for a command.
+talk: export ANSWER := $(value OUT)
+talk: export RECORDING := $(value IN)
+talk: .venv/.run
+ifndef IN
+	@mkdir -p build
+	$(BIN)/antiphon say "$(QUESTION)" --voice en_US-john-medium --seed 0 -o build/question.wav
+endif
+	$(BIN)/antiphon talk --output="$$ANSWER" -- "$${RECORDING:-build/question.wav}"
+
+test: lint gpu-bundle
+	$(BIN)/pytest -q -m "not full"
+	$(if $(CARD),,$(INTERPRET) $(BIN)/pytest -q -o python_files='test_triton_*.py')
+
+test-full: test
+	$(BIN)/pytest -q -m full
+
+# mypy and import-linter cannot follow the folders' mapping onto one package, so they read a copy laid out as installed.
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/lint && mkdir -p build/lint && cp -R runtime build/lint/antiphon
+	cp -R kernels model_defs profiling scheduler build/lint/antiphon/
+	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p antiphon
+	cd build/lint && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+
+bench: .venv/.test
+	for name in voice host kernels; do $(BIN)/antiphon bench $$name || exit; done
+
+gpu-bundle: build/vllm
+
+build/vllm: pyproject.toml | .venv/.pip
+	$(BIN)/python profiling/vllm_bundle.py $@
+	touch $@
+
+# Installs nothing, so that it runs from a plain copy of the tree on a machine with no network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) profiling/gpu_check.py $(if $(ONLY),--only $(ONLY))
+
+# On Linux, torch from PyPI brings gigabytes of CUDA libraries, so without a card its CPU build goes in first.
+.venv/.pip:
+	$(PYTHON) -m venv .venv
+ifeq ($(CARD)$(shell uname -s),Linux)
+	$(PIP) $(CPU_TORCH) 2>/dev/null || $(PIP) $(CPU_TORCH) --extra-index-url https://download.pytorch.org/whl/cpu
+endif
+	touch $@
+
+.venv/.run: pyproject.toml | .venv/.pip
+	$(PIP) --editable ".$(if $(CARD),[cuda])"
+	touch $@
+
+.venv/.test: pyproject.toml | .venv/.pip
+	$(PIP) --editable ".[test$(if $(CARD),$(comma)cuda)]"
+	touch $@ .venv/.run

@@ -1,0 +1,128 @@
+"""Turns a session's input into the user's turns."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from antiphon.model_defs.cascade.ear import Ear
+from antiphon.model_defs.vad import BLOCK_FRAMES, FRAME_SAMPLES, VoiceActivity
+from antiphon.scheduler.events import Heard, Samples, SpeechStarted
+from antiphon.scheduler.inputs import Request
+from antiphon.scheduler.session import Session
+
+# All in frames of 32 ms, so that they count input samples and never the clock.
+ONSET = 3  # this much voice in a row is speech
+MARGIN = 16  # kept on each side of it, for the soft sounds that the detector misses
+PAUSE = 8  # live: transcription starts here, so that it is ready when the turn ends
+TURN_END = 22  # live: 0.7 s
+LONG_PAUSE = 94  # not live: what came before is transcribed, as Whisper invents words in a long silence
+WINDOW = 875  # 28 s, which leaves Whisper its padding
+CUT_WITHIN = 310  # a full window is cut at the quietest point of its last 10 s
+
+LIVE_TURNS_AHEAD = 8
+TURN_CHARACTERS = 100_000  # only the end of a longer turn could be in the thinker's context anyway
+
+
+class Turn(NamedTuple):
+    request: Request
+    words: str
+
+
+class Listener:
+    """Speech and text enter by this one door. `turns` holds each until it has been answered."""
+
+    def __init__(self, s: Session, vad: VoiceActivity, ear: Ear) -> None:
+        self.turns: deque[Turn] = deque()
+        self._s, self._vad, self._ear = s, vad, ear
+        self._unjudged: Samples = np.zeros(0, np.float32)
+        self._frames: list[Samples] = []  # judged, and not yet transcribed
+        self._odds: list[float] = []
+        self._voiced = self._quiet = 0  # the latest run of each
+        self._speaking = False
+        self._draft: str | None = None  # the transcript of `_frames` up to the present pause
+        self._heard: list[str] = []
+        self._words = ""
+
+    async def run(self) -> None:
+        while request := await self._s.request():
+            while (piece := await self._s.receive(request)) is not None:
+                if isinstance(piece, str):
+                    await self._finish_speech(request)
+                    self._words = (self._words + piece)[-TURN_CHARACTERS:]
+                else:
+                    await self._feed(request, piece)
+            await self._finish_speech(request)
+            await self._end_turn(request)
+
+    async def _feed(self, request: Request, samples: Samples) -> None:
+        self._unjudged = np.concatenate([self._unjudged, samples])
+        sizes = BLOCK_FRAMES if self._s.live else BLOCK_FRAMES[-1:]  # one size, so that cuts cannot matter
+        for frames in reversed(sizes):
+            while len(self._unjudged) >= frames * FRAME_SAMPLES:
+                await self._judge(request, frames)
+
+    async def _judge(self, request: Request, frames: int) -> None:
+        samples, self._unjudged = np.split(self._unjudged, [frames * FRAME_SAMPLES])
+        block = np.zeros((frames, FRAME_SAMPLES), np.float32)
+        block.reshape(-1)[: len(samples)] = samples
+        odds = await self._s.call(self._vad, block)
+        for index in range(-(-len(samples) // FRAME_SAMPLES)):
+            await self._hear(request, block[index], float(odds[index]))
+
+    async def _hear(self, request: Request, frame: Samples, odds: float) -> None:
+        s = self._s
+        self._frames.append(frame)
+        self._odds.append(odds)
+        if odds > self._vad.threshold * (0.7 if self._speaking else 1):  # easier to stay in speech than to enter it
+            self._voiced, self._quiet, self._draft = self._voiced + 1, 0, None
+        else:
+            self._voiced, self._quiet = 0, self._quiet + 1
+        if not self._speaking:
+            del self._frames[: -MARGIN - ONSET], self._odds[: -MARGIN - ONSET]
+            self._speaking = self._voiced >= ONSET
+            if self._speaking and s.live:
+                s.barge_in(request)
+                await s.emit(SpeechStarted())
+        elif self._quiet == (TURN_END if s.live else LONG_PAUSE):
+            await self._end_speech()
+            if s.live:
+                await self._end_turn(s.input.split(request))
+        elif len(self._frames) >= WINDOW:
+            calm = np.convolve(self._odds[-CUT_WITHIN:], np.ones(5), "valid")
+            cut = len(self._frames) - 3 - int(calm[::-1].argmin())
+            self._note(await self._transcribe(min(cut, self._speech_frames())))
+            del self._frames[:cut], self._odds[:cut]
+            self._draft = "" if self._quiet >= len(self._frames) else None
+        elif s.live and self._quiet == PAUSE and self._draft is None:
+            self._draft = await self._transcribe(len(self._frames))
+
+    async def _finish_speech(self, request: Request) -> None:
+        if len(self._unjudged):
+            await self._judge(request, BLOCK_FRAMES[0 if self._s.live else -1])
+        await self._end_speech()
+
+    async def _end_speech(self) -> None:
+        if self._speaking:
+            self._note(await self._transcribe(self._speech_frames()) if self._draft is None else self._draft)
+        self._frames, self._odds = [], []
+        self._speaking, self._voiced, self._draft = False, 0, None
+
+    def _speech_frames(self) -> int:
+        return len(self._frames) - max(0, self._quiet - MARGIN)
+
+    async def _transcribe(self, frames: int) -> str:
+        return await self._ear.transcribe(self._s, np.concatenate(self._frames[:frames]))
+
+    def _note(self, speech: str) -> None:
+        if speech:
+            self._heard.append(speech)
+            self._words = f"{self._words.rstrip()} {speech} "[-TURN_CHARACTERS:]
+
+    async def _end_turn(self, request: Request) -> None:
+        if self._heard:
+            await self._s.emit(Heard(" ".join(self._heard)))
+        self.turns.append(Turn(request, self._words.strip()))
+        self._heard, self._words = [], ""
+        # Without a clock, the order of events must not depend on timing, so listening waits for the answer.
+        await self._s.until(lambda: len(self.turns) < (LIVE_TURNS_AHEAD if self._s.live else 1))

@@ -1,0 +1,124 @@
+"""Listen, think, speak."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from antiphon.model_defs.cascade.chat import Brief, Chat, Exchange
+from antiphon.model_defs.cascade.ear import Ear
+from antiphon.model_defs.cascade.listener import Listener
+from antiphon.model_defs.cascade.thinker import Thinker
+from antiphon.model_defs.checkpoint import GENERATED
+from antiphon.model_defs.model import Model, Options, Setup
+from antiphon.model_defs.piper.catalog import HUB_VOICES, Catalog
+from antiphon.model_defs.piper.phrases import Phrase, Phraser
+from antiphon.model_defs.piper.voice import Speaker, Voice
+from antiphon.model_defs.sampler import Sampling
+from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.vad import VoiceActivity
+from antiphon.scheduler.errors import Unsupported
+from antiphon.scheduler.events import Reason, Text
+from antiphon.scheduler.pages import pages_for
+from antiphon.scheduler.session import Kind, Plan, Session
+
+PARTS = {"ear": "openai/whisper-base", "thinker": "HuggingFaceTB/SmolLM2-360M-Instruct", "voice": HUB_VOICES}
+INSTRUCTIONS = "You are a helpful voice assistant. Answer in one or two short, plain sentences."
+SAMPLING = Sampling(temperature=0.2, top_k=50, top_p=0.9, repetition_penalty=1.0)
+CALL_TOKENS_PER_SECOND = 12  # both sides talking fast, with the template's tokens
+
+log = logging.getLogger("antiphon")
+
+
+class Cascade(Model):
+    kind = Kind.TURN
+    settings = frozenset({"audio", "instructions", "voice", *Sampling._fields})
+    live_per_core = 2
+
+    def __init__(self, setup: Setup) -> None:
+        parts = cascade_parts(setup.weights)
+        log.info("loading the thinker (%s)", parts["thinker"])
+        self.thinker = Thinker(parts["thinker"], setup)
+        log.info("loading the ear (%s)", parts["ear"])
+        self.vad = VoiceActivity(parts["ear"], setup.memory)
+        self.ear = Ear(parts["ear"], setup)
+        self.voices = Catalog(parts["voice"], setup)
+        self.output_rate = self.voices.get(None).rate
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.vad, self.ear, self.ear.step, self.thinker, self.thinker.step, *self.voices.stages]
+
+    def plan(self, options: Options) -> Plan:
+        chosen = {name: value for name in Sampling._fields if (value := getattr(options, name)) is not None}
+        instructions = INSTRUCTIONS if options.instructions is None else options.instructions.strip()
+        turn_tokens = None
+        if options.max_seconds is not None:
+            turn_tokens = self.thinker.reply_tokens + math.ceil(options.max_seconds * CALL_TOKENS_PER_SECOND)
+        brief = Brief.of(self.thinker, instructions, SAMPLING._replace(**chosen), turn_tokens)
+        voice = self.voices.get(options.voice) if options.audio else None
+        pages = {self.thinker.kv.pool: pages_for(brief.context_tokens), **self.ear.pages}
+        return self._plan(options, partial(self._converse, brief, voice), pages)
+
+    async def _converse(self, brief: Brief, voice: Voice | None, s: Session) -> None:
+        listener, chat = Listener(s, self.vad, self.ear), Chat(s, self.thinker, brief)
+        listening = s.spawn(listener.run())
+        await chat.open()
+        while await s.more(listener.turns, listening):
+            request, words = listener.turns[0]
+            if words:
+                chat.history.append(Exchange(words, request))
+            answer = _say_nothing() if not words else _speak(s, chat, voice) if voice else _type(s, chat)
+            await s.respond(request, answer)
+            listener.turns.popleft()
+
+
+async def _say_nothing() -> Reason:
+    return Reason.EMPTY
+
+
+async def _type(s: Session, chat: Chat) -> Reason:
+    async def deliver(text: str) -> None:
+        chat.history[-1].reply.append((text, 0.0))
+        await s.emit(Text(text))
+
+    return await chat.write(deliver)
+
+
+async def _speak(s: Session, chat: Chat, voice: Voice) -> Reason:
+    """The thinker writes on, and stays in its batch, while the voice speaks the phrases that are finished."""
+    phraser, speaker = Phraser(eager=True, english=voice.english), Speaker(s, voice)
+    phrases: deque[Phrase] = deque()
+
+    async def deliver(text: str) -> None:
+        phrases.extend(phraser.feed(text))
+        await s.until(lambda: speaker.started or not phrases)  # until its first audio, the voice goes first
+
+    async def write() -> Reason:
+        reason = await chat.write(deliver)
+        phrases.extend(phraser.flush())
+        return reason
+
+    writing = s.spawn(write())
+    while await s.more(phrases, writing):
+        utterance = await speaker.prepare(phrases[0].spoken)
+        chat.history[-1].reply.append((phrases[0].text, utterance.seconds))
+        await s.emit(Text(phrases[0].text))
+        await speaker.say(utterance)
+        phrases.popleft()
+    reason: Reason = writing.result
+    return reason
+
+
+def cascade_parts(weights: str | Mapping[str, str] | None) -> dict[str, str]:
+    """A lone checkpoint is the thinker. A folder may hold any of the parts, each in a folder of that name."""
+    if not isinstance(weights, str):
+        if unknown := set(weights or ()) - PARTS.keys():
+            raise Unsupported(f"cascade has no part named {min(unknown)!r}: its parts are {', '.join(PARTS)}")
+        return {**PARTS, **(weights or {})}
+    if weights in GENERATED:
+        return dict.fromkeys(PARTS, weights)
+    folders = {part: Path(weights).expanduser() / part for part in PARTS}
+    return PARTS | ({part: str(folder) for part, folder in folders.items() if folder.is_dir()} or {"thinker": weights})

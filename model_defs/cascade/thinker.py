@@ -1,0 +1,91 @@
+"""The language model, as a prefill stage and a step stage over one paged cache."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.llama import Llama, LlamaConfig
+from antiphon.model_defs.memory import PagedKV
+from antiphon.model_defs.model import Setup
+from antiphon.model_defs.sampler import Sampler, Sampling, Step, token_mask
+from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.text import CHATML, ChatFormat, Message, byte_tokenizer
+from antiphon.model_defs.weights import Weights, checkpoint_loaders
+
+SMOL = LlamaConfig(49_152, 960, 2560, layers=32, heads=15, kv_heads=5, head_dim=64, positions=8192, tied=True)
+TINY = LlamaConfig(258, 64, 96, layers=2, heads=4, kv_heads=2, head_dim=16, positions=512)
+CONTEXT_TOKENS = 2048
+REPLY_TOKENS = 256
+TINY_REPLY_TOKENS = 24
+
+
+class Thinker(Stage):
+    """As a stage: feeds a chunk of a prompt, and chooses the token that would follow it."""
+
+    name = "thinker.prefill"
+    prefill = True
+    packed = True
+
+    def __init__(self, source: str, setup: Setup) -> None:
+        if source in GENERATED:
+            config, loaders, stops = TINY if source == "tiny" else SMOL, None, []
+            self.format = ChatFormat(byte_tokenizer(["<|im_start|>", "<|im_end|>"]), CHATML, eos="<|im_end|>")
+        else:
+            checkpoint = Checkpoint(source)
+            with reading(source):
+                stored = checkpoint.json("config.json")
+                config, self.format = LlamaConfig.from_json(stored), ChatFormat.load(checkpoint)
+                self.format.encode([Message("system", "a"), Message("user", "b")])  # a bad template fails here
+                if checkpoint.find("generation_config.json"):
+                    stored |= checkpoint.json("generation_config.json")
+                loaders, stops = checkpoint_loaders(checkpoint), np.ravel(stored.get("eos_token_id", [])).tolist()
+        self.stops = {token for token in (*stops, self.format.eos) if token is not None and token < config.vocabulary}
+        self.context_tokens = min(setup.limits.context_tokens or CONTEXT_TOKENS, config.positions)
+        self.reply_tokens = setup.limits.reply_tokens or (TINY_REPLY_TOKENS if source == "tiny" else REPLY_TOKENS)
+        self.chunk_tokens = setup.limits.prefill_tokens
+
+        weights = Weights(source, loaders, setup.device, setup.precision)
+        self._dtype = setup.precision.dtype
+        self.kv = PagedKV(
+            setup.memory,
+            "thinker's cache",
+            layers=config.layers,
+            heads=config.kv_heads,
+            head_dim=config.head_dim,
+            tokens=self.context_tokens,
+            dtype=self._dtype,
+        )
+        table = "model.embed_tokens.weight"
+        self._embedding = weights.stored(table, config.vocabulary, config.width).to(setup.device)
+        self._head = weights.linear(weights.get(table if config.tied else "lm_head.weight", *self._embedding.shape))
+        self._llama = Llama(config, weights / "model", self.kv)
+        weights.finish("lm_head.weight", "rotary_emb.inv_freq")
+
+        unnamed = range(self.format.tokenizer.get_vocab_size(), config.vocabulary)  # a table is often padded
+        banned = token_mask(config.vocabulary, unnamed, setup.device) if unnamed else None
+        self._sampler = Sampler(
+            setup.memory, "thinker", token_mask(config.vocabulary, self.stops, setup.device), banned
+        )
+        self.step = Step(self._sampler, lambda slots, tokens: self.logits(slots, tokens, (1,) * len(slots)))
+
+    def examples(self) -> list[tuple[Any, ...]]:
+        return [(np.zeros(5, np.int64), 0, 1, np.array(Sampling(), np.float32))]
+
+    def forward(
+        self, slots: Tensor, tokens: Tensor, kept: Tensor, caps: Tensor, settings: Tensor, *, counts: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor]:
+        self.kv.lengths[slots] = kept
+        self._sampler.begin(slots, caps, settings)
+        return self._sampler.choose(slots, *self.logits(slots, tokens, counts), self._sampler.banned)
+
+    def logits(self, slots: Tensor, tokens: Tensor, counts: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """The logits and the position of each row's last token."""
+        span = self.kv.append(slots, counts)
+        hidden = self._llama(self._embedding[tokens].to(self._dtype), span)
+        if len(tokens) == len(slots):
+            return self._head(hidden), span.positions
+        last = span.layout.starts[1:].to(torch.int64) - 1
+        return self._head(hidden[last]), span.positions[last]

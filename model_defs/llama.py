@@ -1,0 +1,123 @@
+"""The Llama and Qwen3 decoder, on paged attention."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from antiphon.kernels import paged_attention, rms_norm, rope_write, swiglu
+from antiphon.kernels.linear import Linear
+from antiphon.model_defs.memory import PagedKV, Span
+from antiphon.model_defs.weights import Weights
+from antiphon.scheduler.errors import Unsupported
+
+
+@dataclass(frozen=True)
+class LlamaConfig:
+    vocabulary: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    positions: int
+    eps: float = 1e-5
+    rope_theta: float = 10_000.0
+    rope_scaling: dict[str, Any] | None = None
+    tied: bool = False
+    head_norms: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    @classmethod
+    def from_json(cls, config: dict[str, Any]) -> Self:
+        if config["model_type"] not in ("llama", "qwen3"):
+            raise Unsupported(f"the thinker must be a llama or qwen3 model, not {config['model_type']}")
+        for key, known in (("hidden_act", "silu"), ("use_sliding_window", False), ("quantization_config", None)):
+            if config.get(key, known) != known:
+                raise Unsupported(f"the thinker's {key} is not supported: {config[key]!r}")
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        scaling = rope.get("rope_type", rope.get("type", "default"))
+        if scaling not in ("default", "linear", "llama3"):
+            raise Unsupported(f"the thinker's RoPE scaling is not supported: {scaling!r}")
+        return cls(
+            vocabulary=config["vocab_size"],
+            width=config["hidden_size"],
+            mlp_width=config["intermediate_size"],
+            layers=config["num_hidden_layers"],
+            heads=config["num_attention_heads"],
+            kv_heads=config.get("num_key_value_heads") or config["num_attention_heads"],
+            head_dim=config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
+            positions=config["max_position_embeddings"],
+            eps=config["rms_norm_eps"],
+            rope_theta=rope.get("rope_theta") or config.get("rope_theta", 10_000.0),
+            rope_scaling=None if scaling == "default" else rope,
+            tied=config.get("tie_word_embeddings", False),
+            head_norms=config["model_type"] == "qwen3",
+            attention_bias=config.get("attention_bias", False),
+            mlp_bias=config.get("mlp_bias", False),
+        )
+
+    def frequencies(self) -> Tensor:
+        plain: Tensor = 1 / self.rope_theta ** (torch.arange(0, self.head_dim, 2) / self.head_dim)
+        if not (scaling := self.rope_scaling):
+            return plain
+        slowed: Tensor = plain / scaling["factor"]
+        if "low_freq_factor" not in scaling:
+            return slowed
+        # Llama 3 slows only the frequencies that turn few times in the original context.
+        turns = plain * scaling["original_max_position_embeddings"] / (2 * math.pi)
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        return torch.lerp(slowed, plain, ((turns - low) / (high - low)).clamp(0, 1))
+
+
+class Llama:
+    """Embeddings in, normed hidden states out."""
+
+    def __init__(self, config: LlamaConfig, weights: Weights, kv: PagedKV) -> None:
+        self._layers = [_Layer(config, weights / "layers" / index) for index in range(config.layers)]
+        self._norm = weights.get("norm.weight", config.width)
+        self._frequencies = config.frequencies().to(weights.device)
+        self._eps = config.eps
+        self._kv = kv
+
+    def __call__(self, x: Tensor, span: Span) -> Tensor:
+        angles = span.positions[:, None] * self._frequencies
+        cos, sin = angles.cos(), angles.sin()
+        rotation = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        residual = None
+        for layer, (keys, values) in zip(self._layers, self._kv.layers, strict=True):
+            x, residual = rms_norm(x, layer.attention_norm, self._eps, residual)
+            queries = rope_write(layer.qkv(x), span.cells, keys, values, rotation, layer.head_norms)
+            x = layer.out(paged_attention(queries, keys, values, span.layout).flatten(1))
+            x, residual = rms_norm(x, layer.mlp_norm, self._eps, residual)
+            x = layer.down(swiglu(layer.gate_up(x)))
+        return rms_norm(x, self._norm, self._eps, residual)[0]
+
+
+class _Layer:
+    def __init__(self, c: LlamaConfig, weights: Weights) -> None:
+        attention, mlp = weights / "self_attn", weights / "mlp"
+        queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim
+        self.attention_norm = weights.get("input_layernorm.weight", c.width)
+        self.qkv = _fused(attention, c.width, c.attention_bias, q_proj=queries, k_proj=keys, v_proj=keys)
+        self.out = _fused(attention, queries, c.attention_bias, o_proj=c.width)
+        self.head_norms = None
+        if c.head_norms:
+            self.head_norms = (
+                attention.get("q_norm.weight", c.head_dim),
+                attention.get("k_norm.weight", c.head_dim),
+                c.eps,
+            )
+        self.mlp_norm = weights.get("post_attention_layernorm.weight", c.width)
+        self.gate_up = _fused(mlp, c.width, c.mlp_bias, gate_proj=c.mlp_width, up_proj=c.mlp_width)
+        self.down = _fused(mlp, c.mlp_width, c.mlp_bias, down_proj=c.width)
+
+
+def _fused(weights: Weights, inputs: int, biased: bool, **outputs: int) -> Linear:
+    weight = torch.cat([weights.get(f"{name}.weight", size, inputs) for name, size in outputs.items()])
+    bias = torch.cat([weights.get(f"{name}.bias", size) for name, size in outputs.items()]) if biased else None
+    return weights.linear(weight, bias)

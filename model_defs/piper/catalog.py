@@ -1,0 +1,70 @@
+"""Finds voices by name, and loads each once."""
+
+import logging
+import re
+import threading
+from pathlib import Path
+
+from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.piper.config import TINY, VoiceConfig, read_voice
+from antiphon.model_defs.piper.phonemes import phoneme_ids
+from antiphon.model_defs.piper.voice import Voice
+from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.weights import Weights
+from antiphon.scheduler.errors import Unsupported, WeightsError
+
+HUB_VOICES = "rhasspy/piper-voices"
+DEFAULT_VOICE = "en_US-ljspeech-medium"
+_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(\w+)")  # locale (language), speaker, quality
+
+log = logging.getLogger("antiphon")
+
+
+class Catalog:
+    """`source` is a hub repository laid out like Piper's, a folder, one .onnx file, or generated weights."""
+
+    def __init__(self, source: str, setup: Setup) -> None:
+        self._source, self._setup = source, setup
+        self._loaded: dict[str, Voice] = {}
+        self._loading = threading.Lock()
+        self._files: dict[str, Path] | None = None
+        self._default = DEFAULT_VOICE
+        path = Path(source).expanduser()
+        if source not in GENERATED and (path.exists() or path.suffix == ".onnx"):
+            self._files = {file.stem: file for file in ([path] if path.is_file() else sorted(path.rglob("*.onnx")))}
+            if not self._files:
+                raise WeightsError(f"there is no Piper voice (a .onnx file with its .onnx.json) at {source}")
+            self._default = DEFAULT_VOICE if DEFAULT_VOICE in self._files else next(iter(self._files))
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for voice in list(self._loaded.values()) for stage in (voice.text, voice.flow, voice.vocoder)]
+
+    def get(self, name: str | None) -> Voice:
+        name = self._default if name is None else name
+        if name not in self._loaded:
+            with self._loading:
+                if name not in self._loaded:
+                    self._loaded[name] = self._load(name)
+        return self._loaded[name]
+
+    def _load(self, name: str) -> Voice:
+        """A voice is only ever a name: it cannot lead to a file outside the source."""
+        if self._files is not None and name not in self._files:
+            raise Unsupported(f"there is no voice {name!r} in {self._source}, which has: {', '.join(self._files)}")
+        if self._files is None and not _NAME.fullmatch(name):
+            raise Unsupported(f"there is no voice {name!r}: Piper's voices have names like {DEFAULT_VOICE}")
+        log.info("loading the voice (%s)", name)
+        if self._source in GENERATED:
+            config, loaders = TINY if self._source == "tiny" else VoiceConfig(longest_phoneme_frames=16), None
+        else:
+            config, loaders = read_voice(self._file(name, ""), self._file(name, ".json"))
+            with reading(f"the phonemes of {name}"):
+                list(phoneme_ids(config, "a"))  # a language that espeak lacks fails here, and not in a call
+        return Voice(config, Weights(name, loaders, self._setup.device, Precision.FLOAT32), self._setup)
+
+    def _file(self, name: str, suffix: str) -> Path:
+        if self._files is not None:
+            return self._files[name].with_name(self._files[name].name + suffix)
+        return Checkpoint(self._source).file(_NAME.sub(r"\2/\1/\3/\4/\g<0>.onnx", name) + suffix)

@@ -1,0 +1,105 @@
+"""The sizes of a voice, and how to read them and its tensors from Piper's ONNX export."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from antiphon.model_defs.checkpoint import read_json, reading
+from antiphon.model_defs.weights import Loaders
+from antiphon.scheduler.errors import Unsupported, WeightsError
+
+
+@dataclass(frozen=True)
+class VoiceConfig:
+    """The defaults are those of the medium voices."""
+
+    symbols: int = 256
+    width: int = 192
+    mlp_width: int = 768
+    head_dim: int = 96
+    layers: int = 6
+    flow_layers: int = 4
+    vocoder_width: int = 256
+    upsamples: tuple[tuple[int, int], ...] = ((16, 8), (16, 8), (8, 4))  # size, stride
+    branches: tuple[tuple[int, tuple[int, ...]], ...] = ((3, (1, 2)), (5, (2, 6)), (7, (3, 12)))  # size, dilations
+    paired: bool = False  # each dilated convolution is followed by a plain one, as in the high voices
+    rate: int = 22_050
+    noise: float = 0.667
+    duration_noise: float = 0.8
+    length_scale: float = 1.0
+    longest_phoneme_frames: int = 200  # the cap on generation: 2.3 s
+    language: str | None = None  # espeak's name; None reads bytes as phonemes
+    phoneme_ids: dict[str, list[int]] | None = None
+
+
+TINY = replace(
+    VoiceConfig(width=16, mlp_width=32, head_dim=8, layers=1, flow_layers=1, vocoder_width=16),
+    branches=((3, (1, 2)), (5, (2,))),
+    longest_phoneme_frames=2,
+)
+
+
+def read_voice(path: Path, settings_path: Path) -> tuple[VoiceConfig, Loaders]:
+    """The graph is read as data and never run."""
+    import onnx
+
+    settings = read_json(settings_path)
+    if settings.get("num_speakers", 1) > 1:
+        raise Unsupported(f"{path.name} has {settings['num_speakers']} speakers; only voices with one are supported")
+    if (kind := settings.get("phoneme_type", "espeak")) != "espeak":
+        raise Unsupported(f"{path.name} has phoneme_type {kind!r}; only espeak is supported")
+    with reading(path):
+        graph = onnx.load(path, load_external_data=False).graph
+        if any(tensor.external_data for tensor in graph.initializer):
+            raise WeightsError(f"{path} keeps tensors in other files")
+        stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        arrays, steps = dict(stored), {}
+        for node in graph.node:  # the export folds some tensors and loses their names, but its nodes keep theirs
+            name = ".".join(node.name.split("/")[1:-1])
+            role = {"Conv": "weight", "ConvTranspose": "weight", "Gather": "weight", "Exp": "minus_logs"}.get(
+                node.op_type
+            )
+            if role and (tensor := next((given for given in node.input if given in stored), None)):
+                arrays.pop(tensor, None)
+                arrays[f"{name}.{role}"] = stored[tensor]
+                steps[name] = max((a.ints[0] for a in node.attribute if a.name in ("strides", "dilations")), default=1)
+        config = _config({name: array.shape for name, array in arrays.items()}, steps, settings)
+    return config, {name: partial(torch.tensor, array) for name, array in arrays.items()}
+
+
+def _config(shapes: dict[str, tuple[int, ...]], steps: dict[str, int], settings: dict[str, Any]) -> VoiceConfig:
+    def series(pattern: str) -> list[str]:
+        return list(takewhile(steps.__contains__, map(pattern.format, count())))
+
+    def size(name: str) -> int:
+        return shapes[f"{name}.weight"][2]
+
+    paired = "dec.resblocks.0.convs1.0" in steps
+    convs = "convs1" if paired else "convs"
+    ups = series("dec.ups.{}")
+    blocks = series(f"dec.resblocks.{{}}.{convs}.0")
+    branches = [series(re.sub(r"0$", "{}", first)) for first in blocks[: len(blocks) // len(ups)]]
+    inference = settings.get("inference", {})
+    return VoiceConfig(
+        symbols=shapes["enc_p.emb.weight"][0],
+        width=shapes["enc_p.emb.weight"][1],
+        mlp_width=shapes["enc_p.encoder.ffn_layers.0.conv_1.weight"][0],
+        head_dim=shapes["enc_p.encoder.attn_layers.0.emb_rel_k"][2],
+        layers=len(series("enc_p.encoder.ffn_layers.{}.conv_1")),
+        flow_layers=len(series("flow.flows.0.enc.in_layers.{}")),
+        vocoder_width=shapes["dec.conv_pre.weight"][0],
+        upsamples=tuple((size(name), steps[name]) for name in ups),
+        branches=tuple((size(names[0]), tuple(steps[name] for name in names)) for names in branches),
+        paired=paired,
+        rate=settings["audio"]["sample_rate"],
+        noise=inference.get("noise_scale", VoiceConfig.noise),
+        duration_noise=inference.get("noise_w", VoiceConfig.duration_noise),
+        length_scale=inference.get("length_scale", VoiceConfig.length_scale),
+        language=settings["espeak"]["voice"],
+        phoneme_ids=settings["phoneme_id_map"],
+    )

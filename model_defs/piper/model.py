@@ -1,0 +1,54 @@
+"""Incremental text to speech."""
+
+from functools import partial
+
+from antiphon.model_defs.model import Model, Options, Setup
+from antiphon.model_defs.piper.catalog import HUB_VOICES, Catalog
+from antiphon.model_defs.piper.phrases import Phrase, Phraser
+from antiphon.model_defs.piper.voice import Speaker, Voice
+from antiphon.model_defs.stage import Stage
+from antiphon.scheduler.errors import Unsupported
+from antiphon.scheduler.events import Reason
+from antiphon.scheduler.inputs import Request
+from antiphon.scheduler.session import Kind, Plan, Session
+
+FEED_CHARACTERS = 64  # a long segment is read as it is spoken, so that the first audio does not wait for its end
+
+
+class Piper(Model):
+    kind = Kind.SPEECH
+    settings = frozenset({"voice"})
+    live_per_core = 4
+
+    def __init__(self, setup: Setup) -> None:
+        parts = {"voice": setup.weights} if isinstance(setup.weights, str) else setup.weights or {}
+        if unknown := parts.keys() - {"voice"}:
+            raise Unsupported(f"piper has no part named {min(unknown)!r}: its one part is voice")
+        self.voices = Catalog(parts.get("voice", HUB_VOICES), setup)
+        self.output_rate = self.voices.get(None).rate
+
+    @property
+    def stages(self) -> list[Stage]:
+        return self.voices.stages
+
+    def plan(self, options: Options) -> Plan:
+        return self._plan(options, partial(_converse, self.voices.get(options.voice)), {})
+
+
+async def _converse(voice: Voice, s: Session) -> None:
+    while request := await s.request():
+        await s.respond(request, _read_aloud(s, voice, request))
+
+
+async def _read_aloud(s: Session, voice: Voice, request: Request) -> Reason:
+    phraser, speaker = Phraser(english=voice.english), Speaker(s, voice)
+
+    async def say(phrases: list[Phrase]) -> None:
+        for phrase in phrases:
+            await speaker.say(await speaker.prepare(phrase.spoken))
+
+    while isinstance(segment := await s.receive(request), str):  # a segment stop keeps the unfinished phrase
+        for start in range(0, len(segment), FEED_CHARACTERS):
+            await say(phraser.feed(segment[start : start + FEED_CHARACTERS]))
+    await say(phraser.flush())  # reached only at a commit or the sentinel
+    return Reason.COMPLETE if speaker.started else Reason.EMPTY

@@ -1,0 +1,95 @@
+"""A voice's three stages, and the logic that speaks a phrase through them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from antiphon.model_defs.model import Setup
+from antiphon.model_defs.piper.config import VoiceConfig
+from antiphon.model_defs.piper.flow import Flow
+from antiphon.model_defs.piper.phonemes import phoneme_ids
+from antiphon.model_defs.piper.text_encoder import TextEncoder
+from antiphon.model_defs.piper.vocoder import CHUNK_FRAMES, Vocoder
+from antiphon.model_defs.weights import Weights
+from antiphon.scheduler.events import Samples
+from antiphon.scheduler.session import Session
+
+RAMP_FRAMES = (32, 32)  # a response's first chunks are short, so that it starts sooner
+FLOW_FRAMES = 512  # the most in one call, which bounds how long it keeps other sessions waiting
+PAD_TO = 16  # calls of one length can share a batch
+
+
+class Voice:
+    def __init__(self, config: VoiceConfig, weights: Weights, setup: Setup) -> None:
+        self.config = config
+        self.rate = config.rate
+        self.english = (config.language or "en").startswith("en")
+        self.text = TextEncoder(config, weights, setup)
+        self.flow = Flow(config, weights, setup)
+        self.vocoder = Vocoder(config, weights, setup)
+        weights.finish()
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """A phrase whose length is known and whose audio is not yet made."""
+
+    sentences: list[tuple[int, Samples]]  # a noise counter, and the prior of every frame
+    seconds: float
+
+
+class Speaker:
+    """Speaks one response. Its noise and its ramp run on from phrase to phrase, wherever the text was cut."""
+
+    def __init__(self, s: Session, voice: Voice) -> None:
+        self._s, self._voice = s, voice
+        self._sentences = 0
+        self._chunks = 0
+
+    @property
+    def started(self) -> bool:
+        return self._chunks > 0
+
+    async def prepare(self, text: str) -> Utterance:
+        voice, sentences = self._voice, []
+        for ids in phoneme_ids(voice.config, text):
+            prior, frames = await self._s.call(voice.text, _padded(np.array(ids)), len(ids), self._sentences)
+            sentences.append((self._sentences, prior[: len(ids)].repeat(frames[: len(ids)], 0)))
+            self._sentences += 1
+        return Utterance(sentences, sum(len(prior) for _, prior in sentences) * voice.vocoder.hop_samples / voice.rate)
+
+    async def say(self, utterance: Utterance) -> None:
+        for counter, prior in utterance.sentences:
+            await self._stream(counter, prior)
+
+    async def _stream(self, counter: int, prior: Samples) -> None:
+        """The vocoder is run past the last frame until its lag is out, so the last word is never left in it."""
+        vocoder, frames, fed = self._voice.vocoder, len(prior), 0
+        hop = vocoder.hop_samples
+        latents = np.zeros((0, self._voice.config.width), np.float32)
+        while (left := frames * hop + vocoder.lag_samples - fed * hop) > 0:
+            size = RAMP_FRAMES[self._chunks] if self._chunks < len(RAMP_FRAMES) else CHUNK_FRAMES[-1]
+            size = max((fit for fit in CHUNK_FRAMES if fit <= size and (fit - PAD_TO) * hop < left), default=size)
+            if len(latents) < min(fed + size, frames):
+                more = await self._flow(counter, prior, len(latents), FLOW_FRAMES if self.started else size)
+                latents = np.concatenate([latents, more])
+            audio = await self._s.call(vocoder, _padded(latents[fed : fed + size], size), fed, frames)
+            audio = audio[max(0, vocoder.lag_samples - fed * hop) : left]
+            fed += size
+            self._chunks += 1
+            await self._s.speak(audio, self._voice.rate)
+
+    async def _flow(self, counter: int, prior: Samples, start: int, count: int) -> Samples:
+        flow = self._voice.flow
+        first = max(0, start - flow.reach)
+        window = prior[first : start + count + flow.reach]
+        latents: Samples = await self._s.call(flow, _padded(window), len(window), first, counter)
+        return latents[start - first : len(window) if first + len(window) == len(prior) else start - first + count]
+
+
+def _padded(rows: NDArray[Any], size: int | None = None) -> NDArray[Any]:
+    padded = np.zeros((size or -(-len(rows) // PAD_TO) * PAD_TO, *rows.shape[1:]), rows.dtype)
+    padded[: len(rows)] = rows
+    return padded

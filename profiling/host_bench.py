@@ -1,0 +1,72 @@
+"""The engine's own cost: the time of a tick in which every session steps an empty stage and emits its audio."""
+
+import statistics
+import time
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from antiphon._engine import Engine
+from antiphon._runner import Runner
+from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.stage import Stage
+from antiphon.profiling.tables import Row
+from antiphon.scheduler.limits import Limits
+from antiphon.scheduler.scheduler import Scheduler
+from antiphon.scheduler.session import Kind, Plan, Session
+
+SESSIONS = (256, 640, 1280, 2560)
+TARGET_MS = 1.5  # per 256 sessions
+_FRAME = np.zeros(1920, np.float32)  # 80 ms at 24 kHz
+
+
+class _Empty(Stage):
+    name = "empty"
+
+    def forward(self, slots: Tensor, tokens: Tensor) -> Tensor:
+        return tokens
+
+
+def run(device: torch.device, ticks: int = 200) -> list[Row]:
+    """The host's part is the same on any device. Callers' reading is outside the timed part, as it is their work."""
+    rows = []
+    for sessions in SESSIONS:
+        times = sorted(_tick_times(sessions, ticks))
+        median = statistics.median(times)
+        rows.append(
+            {
+                "sessions": sessions,
+                "tick_ms": median * 1e3,
+                "tick_p99_ms": times[len(times) * 99 // 100] * 1e3,
+                "us_per_session": median / sessions * 1e6,
+                "target_ms": TARGET_MS * sessions / 256,
+                "met": median * 1e3 < TARGET_MS * sessions / 256,
+            }
+        )
+    return rows
+
+
+def _tick_times(sessions: int, ticks: int) -> list[float]:
+    stage, cpu = _Empty(), torch.device("cpu")
+
+    async def converse(s: Session) -> None:
+        token = 0
+        while True:
+            token = await s.call(stage, token)
+            await s.speak(_FRAME, 24_000)
+
+    engine = Engine(Scheduler(Limits(sessions=sessions)), Runner(cpu, None), Memory(sessions, cpu))
+    calls = [engine.open(Plan(converse, Kind.SPEECH, live=True), lambda: None) for _ in range(sessions)]
+    times = []
+    for _ in range(ticks + 1):
+        started = time.perf_counter()
+        for _ in range(2 * -(-sessions // stage.max_batch)):  # each wave is launched, then delivered
+            engine.step()
+        times.append(time.perf_counter() - started)
+        for call in calls:
+            while call.output.entries:
+                call.read()
+    if (emitted := sum(call.output.sent_events for call in calls)) < sessions * (ticks + 1):
+        raise RuntimeError(f"{sessions} sessions emitted only {emitted} frames in {ticks + 1} ticks")
+    return times[1:]  # the first starts the coroutines

@@ -1,0 +1,34 @@
+"""Checks of a caller's arguments. Past these, the core trusts its types."""
+
+import math
+from numbers import Integral, Real
+
+from antiphon.scheduler.errors import InvalidInput
+
+
+def check_number(
+    name: str, value: object, *, least: float = 0, most: float = math.inf, whole: bool = False, above: bool = False
+) -> None:
+    """`above` leaves out `least` itself."""
+    if isinstance(value, Integral if whole else Real) and not isinstance(value, bool):
+        number = int(value) if isinstance(value, Integral) else float(value)
+        if least <= number <= most and not (above and number == least):
+            return
+    bounds = f"{'above' if above else 'of at least'} {least}" + (f" and at most {most}" if most < math.inf else "")
+    raise InvalidInput(f"{name} must be a {'whole ' * whole}number {bounds}, not {value!r}")
+
+
+def check_text(name: str, value: object, most: float = math.inf) -> None:
+    if not isinstance(value, str):
+        raise InvalidInput(f"{name} must be a string, not {type(value).__name__}")
+    if len(value) > most:
+        raise InvalidInput(f"{name} has {len(value):,} characters, and the limit is {most:,}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidInput(f"{name} is not valid Unicode: it has a lone surrogate at index {error.start}") from None
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InvalidInput(f"{name} must be True or False, not {value!r}")

@@ -1,0 +1,216 @@
+"""`antiphon talk` and `antiphon say`."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+import sys
+import threading
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import antiphon
+from antiphon._audio.files import read_audio, wav_writer
+from antiphon._audio.sound_card import SoundCard
+from antiphon._cli.progress import progress
+from antiphon._text_input import read_text
+from antiphon.scheduler.errors import Closed, InvalidInput, QueueFull, Unsupported
+from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, Samples, Text
+
+if TYPE_CHECKING:
+    from antiphon._runtime import Runtime
+    from antiphon._session import Session
+
+Piece = tuple[Samples, int] | tuple[str, None]
+Write = Callable[[Samples, int], None]
+
+TEXT_PIECE = 4096  # characters
+RETRY_SECONDS = 0.05
+SILENT_FILE_RATE = 22_050
+
+log = logging.getLogger("antiphon")
+
+
+@dataclass
+class _Report:
+    heard: str = ""
+    reply: str = ""
+    first_audio_ms: float | None = None
+    audio_seconds: float = 0.0
+
+
+def talk(arguments: Namespace) -> None:
+    if arguments.mic:
+        _talk_live(arguments)
+        return
+    pieces: Iterator[Piece] = _text_pieces([arguments.text])
+    if arguments.input is not None:
+        blocks = read_audio(Path("/dev/stdin" if arguments.input == "-" else arguments.input))
+        pieces = chain([next(blocks)], blocks)  # a bad file fails before the model is loaded
+    report = _run(arguments, pieces, answers=True)
+    _print(arguments, report, f"heard: {report.heard}" * bool(arguments.input), f"reply: {report.reply}")
+
+
+def say(arguments: Namespace) -> None:
+    said: list[str] = []
+
+    def texts() -> Iterator[str]:
+        # Not sys.stdin: Python cannot exit while a thread is waiting on that.
+        for text in read_text(open(0, "rb", closefd=False)) if arguments.text == "-" else [arguments.text]:  # noqa: SIM115
+            if arguments.json:
+                said.append(text)
+            yield text
+
+    report = _run(arguments, _text_pieces(texts()), answers=False)
+    report.reply = "".join(said).strip()
+    _print(arguments, report)
+
+
+def _run(arguments: Namespace, pieces: Iterator[Piece], answers: bool) -> _Report:
+    arguments.output = arguments.output or arguments.default_output
+    report = _Report()
+    with (
+        _output(arguments) as write,
+        _load(arguments, answers) as runtime,
+        progress(),
+        _open(runtime, arguments) as session,
+    ):
+        feeder = _Feeder(session, pieces)
+        feeder.start()
+        for event in session:
+            if isinstance(event, Audio) and report.first_audio_ms is None:
+                report.first_audio_ms = round((time.perf_counter() - feeder.first_send) * 1000, 1)
+            _note(event, report, write)
+        if feeder.error:
+            raise feeder.error
+    return report
+
+
+def _talk_live(arguments: Namespace) -> None:
+    card, report = SoundCard(), _Report()
+    with (
+        _output(arguments) if arguments.output else nullcontext(None) as write,
+        _load(arguments, answers=True) as runtime,
+        _open(runtime, arguments, live=True) as session,
+        card.connected(session),
+        suppress(KeyboardInterrupt),
+    ):
+        print("Listening. Ctrl-C ends the call.", file=sys.stderr)
+        for event in session:
+            card.play(event)
+            _note(event, report, write)
+            if isinstance(event, Heard | Text):
+                print("you:" if isinstance(event, Heard) else "    ", _plain(event.text), file=sys.stderr)
+    _print(arguments, report)
+
+
+class _Feeder(threading.Thread):
+    """Sends the input as room appears, while the main thread reads."""
+
+    def __init__(self, session: Session, pieces: Iterator[Piece]) -> None:
+        super().__init__(daemon=True)
+        self.first_send = 0.0
+        self.error: Exception | None = None
+        self._session, self._pieces = session, pieces
+
+    def run(self) -> None:
+        seconds = 0.0
+        try:
+            for data, rate in self._pieces:
+                self.first_send = self.first_send or time.perf_counter()
+                while not self._sent(data, rate):
+                    time.sleep(RETRY_SECONDS)
+                if rate:
+                    log.info("listening: %.0f s read", seconds := seconds + len(data) / rate)
+            self._session.send(None)
+        except Closed:  # its Done says why
+            pass
+        except Exception as error:
+            self.error = error
+            self._session.close()
+
+    def _sent(self, data: Samples | str, rate: int | None) -> bool:
+        try:
+            self._session.send(data, rate)
+        except QueueFull:
+            return False
+        return True
+
+
+def _text_pieces(texts: Iterable[str]) -> Iterator[Piece]:
+    return ((text[start : start + TEXT_PIECE], None) for text in texts for start in range(0, len(text), TEXT_PIECE))
+
+
+def _note(event: Event, report: _Report, write: Write | None) -> None:
+    match event:
+        case Audio():
+            report.audio_seconds += len(event.samples) / event.rate
+            log.info("speaking: %.0f s", report.audio_seconds)
+            if write:
+                write(event.samples, event.rate)
+        case Heard():
+            report.heard = f"{report.heard} {event.text}".strip()
+        case Text():
+            report.reply += event.text
+        case ResponseEnd():
+            report.reply = report.reply.strip() + " "
+            if event.reason is Reason.CAPPED:
+                log.warning("the reply was cut off at its cap")
+        case Done() if event.error:
+            raise event.error
+
+
+def _output(arguments: Namespace) -> AbstractContextManager[Write]:
+    target: Path | BinaryIO = Path(arguments.output)
+    source = getattr(arguments, "input", None)
+    if arguments.output == "-":
+        if arguments.json:
+            raise InvalidInput("--json and -o - would both write to standard output")
+        if sys.stdout.isatty():
+            raise InvalidInput("-o - would write audio to the terminal: pipe it to a player, or name a file")
+        target = sys.stdout.buffer
+    elif source and Path(source).resolve() == Path(arguments.output).resolve():
+        raise InvalidInput(f"{source} is the input, and the answer would replace it: name another file with -o")
+    return wav_writer(target, SILENT_FILE_RATE)
+
+
+def _load(arguments: Namespace, answers: bool) -> Runtime:
+    from antiphon.model_defs.cascade.model import cascade_parts
+
+    model, weights = arguments.model, arguments.weights
+    if weights and re.match(r"\w+=", weights) and not Path(weights).exists():
+        weights = {name: source for name, _, source in (part.partition("=") for part in weights.split(","))}
+    if model == "cascade" and not answers:
+        model, weights = "piper", cascade_parts(weights)["voice"]
+    if model == "piper" and answers:
+        raise Unsupported("piper only reads text aloud: use `antiphon say`, or --model cascade")
+    with progress():
+        return antiphon.Runtime(model, weights=weights, device=arguments.device, precision=arguments.precision)
+
+
+def _open(runtime: Runtime, arguments: Namespace, live: bool = False) -> Session:
+    instructions = getattr(arguments, "instructions", None)
+    return runtime.open(seed=arguments.seed, voice=arguments.voice, instructions=instructions, live=live)
+
+
+def _print(arguments: Namespace, report: _Report, *lines: str) -> None:
+    report.reply, report.audio_seconds = report.reply.strip(), round(report.audio_seconds, 3)
+    if arguments.json:
+        print(json.dumps(vars(report)))
+        return
+    for line in filter(None, lines):
+        print(_plain(line), file=sys.stderr if arguments.output == "-" else sys.stdout)
+    if arguments.output not in (None, "-"):
+        print(f"wrote {arguments.output}: {report.audio_seconds:.1f} s of speech", file=sys.stderr)
+
+
+def _plain(text: str) -> str:
+    """One line, with nothing that a terminal would obey."""
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())

@@ -1,0 +1,76 @@
+"""Which device and precision a runtime uses."""
+
+import platform
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from antiphon import __version__
+from antiphon.kernels import backends
+from antiphon.kernels.linear import int8_available
+from antiphon.model_defs.model import Precision
+from antiphon.scheduler.errors import Unsupported
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    if name in (None, "auto"):
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = str(name).partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+        raise Unsupported(f"device {name!r} is not supported: use cpu, cuda or cuda:N")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise Unsupported(f"device {str(name)!r} is not available: torch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def choose_precision(name: str | None, device: torch.device) -> Precision:
+    """The first that the device offers, unless one is named."""
+    if device.type == "cuda":
+        offered = [Precision.BFLOAT16, Precision.FLOAT32]
+    else:
+        offered = [Precision.INT8, Precision.FLOAT32] if int8_available() else [Precision.FLOAT32]
+    if name is not None and name not in offered:
+        raise Unsupported(f"precision {name!r} is not supported on this {device.type}: use {' or '.join(offered)}")
+    return Precision(name or offered[0])
+
+
+def check_backends(device: torch.device, precision: Precision) -> None:
+    for kernel, backend in backends(device, precision.dtype).items():
+        if backend.startswith("missing"):
+            raise Unsupported(f"{kernel} cannot run on {device} ({backend}); device='cpu' needs nothing more")
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    precision = choose_precision(None, device)
+    linear = "cublas" if device.type == "cuda" else "fbgemm int8" if precision is Precision.INT8 else "torch"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
+    return {
+        "antiphon": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "triton": _version("triton"),
+        "vllm": _version("vllm"),
+        "device": f"{device} ({name})",
+        "precision": str(precision),
+        "kernels": backends(device, precision.dtype) | {"linear": linear},
+    }
+
+
+def _processor() -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
+    return f"{name}, {torch.get_num_threads()} threads"
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"

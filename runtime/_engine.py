@@ -1,0 +1,175 @@
+"""The one thread that runs coroutines and stages: schedule, launch, deliver."""
+
+import atexit
+import logging
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import NamedTuple, cast
+
+import torch
+
+from antiphon._runner import Rows, Runner
+from antiphon._tracing import nvtx_range
+from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.stage import Stage
+from antiphon.scheduler.errors import Closed, ModelError
+from antiphon.scheduler.events import Reason
+from antiphon.scheduler.scheduler import Scheduler
+from antiphon.scheduler.session import Plan, Session
+from antiphon.scheduler.tasks import Call
+
+log = logging.getLogger("antiphon")
+
+
+@dataclass
+class Usage:
+    """Of one stage. Seconds are the host's: launching it and waiting for it."""
+
+    steps: int = 0
+    rows: int = 0
+    seconds: float = 0.0
+
+
+class _Flight(NamedTuple):
+    wave: list[Call]
+    result: Callable[[], Rows]
+    usage: Usage
+
+
+class Engine:
+    """`lock` guards the scheduler and its sessions. It is never held while a stage runs."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, memory: Memory) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.memory = memory
+        self.lock = threading.Lock()
+        self.usage: defaultdict[str, Usage] = defaultdict(Usage)
+        self._on_finish: dict[Session, Callable[[], None]] = {}
+        self._flight: _Flight | None = None
+        self._stopping = False
+        self._mail: SimpleQueue[Session | None] = SimpleQueue()  # safe to fill from a finalizer, unlike the lock
+        self._thread = threading.Thread(target=self._run, name="antiphon-engine", daemon=True)
+
+    def start(self) -> None:
+        atexit.register(self.close)  # torch aborts the process if a thread is inside it at exit
+        self._thread.start()
+
+    def open(self, plan: Plan, on_finish: Callable[[], None]) -> Session:
+        with self.lock:
+            if self._stopping:
+                raise Closed("the runtime is closed")
+            session = self.scheduler.open(plan)
+            self._on_finish[session] = on_finish
+        self.wake()
+        return session
+
+    @contextmanager
+    def changing(self, session: Session) -> Iterator[None]:
+        """For the caller's side of a session."""
+        with self.lock:
+            self.scheduler.touch(session)
+            try:
+                yield
+            finally:
+                self.wake()
+
+    def wake(self) -> None:
+        if self._mail.empty():
+            self._mail.put(None)
+
+    def abandon(self, session: Session) -> None:
+        """Closes a session without taking the lock."""
+        self._mail.put(session)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._mail.put(None)
+
+    def close(self) -> None:
+        self.stop()
+        self._thread.join()
+
+    def step(self) -> bool:
+        """Launches the next wave, then delivers the one before it. False if there was neither."""
+        previous = self._flight
+        with self.lock:
+            wave = self.scheduler.next_wave(time.monotonic(), previous.wave if previous else None)
+            fresh = self.scheduler.fresh
+            if wave:
+                self.scheduler.fresh = {}
+        self._announce()
+        self._flight = self._launch(wave, fresh) if wave else None
+        if previous:
+            self._deliver(previous)
+        return bool(wave or previous)
+
+    def _launch(self, wave: list[Call], fresh: dict[int, int]) -> _Flight | None:
+        stage, started = cast(Stage, wave[0].stage), time.perf_counter()
+        self.memory.follow(fresh)
+        try:
+            with nvtx_range(stage.name):
+                result = self.runner.launch(stage, [call.slot for call in wave], [call.inputs for call in wave])
+        except Exception as error:
+            with self.lock:
+                self.scheduler.fail(wave, error)
+            self.wake()
+            return None
+        usage = self.usage[stage.name]
+        usage.steps += 1
+        usage.rows += len(wave)
+        usage.seconds += time.perf_counter() - started
+        return _Flight(wave, result, usage)
+
+    def _deliver(self, flight: _Flight) -> None:
+        started = time.perf_counter()
+        rows = flight.result()
+        flight.usage.seconds += time.perf_counter() - started
+        with self.lock:
+            self.scheduler.complete(flight.wave, rows, time.monotonic())
+
+    def _announce(self) -> None:
+        while self.scheduler.finished:  # only this thread ends sessions
+            self._on_finish.pop(self.scheduler.finished.pop())()
+
+    def _run(self) -> None:
+        reason, failure = Reason.CLOSED, None
+        device = self.memory.device
+        try:
+            with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                while not self._stopping:
+                    with nvtx_range("step"):
+                        busy = self.step()
+                    self._read_mail(wait=not busy)
+        except Exception as error:  # such as a lost device: no session can go on, and none may hang
+            log.exception("the engine has stopped")
+            reason, failure = Reason.ERROR, ModelError(f"the engine has stopped: {type(error).__name__}: {error}")
+        with self.lock:
+            self._stopping = True
+            for session in self.scheduler.sessions:
+                session.end(reason, failure)
+                self.scheduler.touch(session)
+            self.scheduler.next_wave(time.monotonic())
+        self._announce()
+        atexit.unregister(self.close)
+
+    def _read_mail(self, wait: bool) -> None:
+        seconds = 0.0
+        if wait:
+            with self.lock:
+                seconds = max(0.0, self.scheduler.wake_at() - time.monotonic())
+        with suppress(Empty):
+            while True:
+                if abandoned := self._mail.get(timeout=None if seconds == math.inf else seconds):
+                    with self.lock:
+                        abandoned.end(Reason.CLOSED)
+                        self.scheduler.touch(abandoned)
+                if self._mail.empty():
+                    return
+                seconds = 0.0

@@ -1,0 +1,193 @@
+"""A loaded model and the engine that serves its sessions."""
+
+import asyncio
+import os
+import secrets
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import torch
+
+from antiphon._checks import check_flag, check_number, check_text
+from antiphon._devices import check_backends, choose_device, choose_precision
+from antiphon._engine import Engine
+from antiphon._runner import Runner, cuda_capture
+from antiphon._session import Session
+from antiphon.model_defs.checkpoint import GENERATED
+from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.model import Options, Setup
+from antiphon.model_defs.registry import MODELS
+from antiphon.scheduler.errors import InvalidInput, Unsupported
+from antiphon.scheduler.limits import Limits
+from antiphon.scheduler.scheduler import Scheduler
+
+Source = str | os.PathLike[str]
+
+DEFAULT_SESSIONS = {"cpu": 16, "cuda": 32}
+_EVERY_MODEL = {"seed", "live", "max_seconds"}
+
+
+class NoiseWarning(UserWarning):
+    """The weights are generated, so the output is noise."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    sessions: int
+    live_sessions: int
+    free_slots: int
+    free_pages: int  # held by no session, over all of the model's paged caches
+    steps: int  # batches run so far
+
+
+class Runtime:
+    """Loads `model` and starts its engine. See docs/api.md for the arguments."""
+
+    def __init__(
+        self,
+        model: str = "cascade",
+        *,
+        weights: Source | Mapping[str, Source] | None = None,
+        device: str | torch.device | None = None,
+        precision: str | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        if not isinstance(model, str) or model not in MODELS:
+            raise Unsupported(f"there is no model {model!r}: the models are {', '.join(MODELS)}")
+        if not isinstance(limits, Limits | None):
+            raise InvalidInput(f"limits must be an antiphon.Limits, not {type(limits).__name__}")
+        where = choose_device(device)
+        limits = limits or Limits()
+        sessions = limits.sessions or DEFAULT_SESSIONS[where.type]
+        live = sessions
+        if where.type == "cpu" and not limits.sessions:
+            live = min(sessions, round(MODELS[model].live_per_core * torch.get_num_threads()))
+        self._limits = replace(limits, sessions=sessions, live_sessions=limits.live_sessions or live)
+        self._name = model
+
+        memory = Memory(sessions, where, limits.pages)
+        self._setup = Setup(_sources(weights), choose_precision(precision, where), self._limits, memory)
+        check_backends(where, self._setup.precision)
+        cuda = where.type == "cuda"
+        with torch.inference_mode(), torch.cuda.device(where) if cuda else nullcontext():
+            self._model = MODELS[model](self._setup)
+            runner = Runner(where, cuda_capture() if cuda else None)
+            if cuda:
+                runner.warm_up(self._model.stages, sessions)
+        # A CPU runs a step to its end before launch returns, so there a lookahead could only waste one.
+        self._engine = Engine(Scheduler(self._limits, lookahead=cuda), runner, memory)
+        self._engine.start()
+        weakref.finalize(self, self._engine.stop).atexit = False
+
+    @property
+    def limits(self) -> Limits:
+        return self._limits
+
+    def open(
+        self,
+        *,
+        text: str | None = None,
+        instructions: str | None = None,
+        voice: str | None = None,
+        audio: bool = True,
+        live: bool = False,
+        seed: int | None = None,
+        max_seconds: float | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        on_finish: Callable[[Session], object] | None = None,
+        **unknown: object,
+    ) -> Session:
+        """Starts a session, or raises AtCapacity at once. A setting that the model lacks is refused by name."""
+        options = Options(
+            seed=secrets.randbits(63) if seed is None else seed,
+            live=live,
+            max_seconds=max_seconds,
+            audio=audio,
+            instructions=instructions,
+            voice=voice,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+        )
+        self._check(options)
+        given = {field.name for field in fields(options) if getattr(options, field.name) != field.default}
+        if refused := (given | unknown.keys()) - self._model.settings - _EVERY_MODEL:
+            raise Unsupported(f"{self._name} does not support the setting {', '.join(sorted(refused))}")
+        if text is not None:
+            check_text("text", text, self._limits.input_characters)
+        if on_finish is not None and not callable(on_finish):
+            raise InvalidInput(f"on_finish must be callable, not {type(on_finish).__name__}")
+        session = Session(self, self._engine, self._model.plan(options), on_finish)
+        if text and text.strip():
+            session._send_text(text, whole_turn=True)
+        return session
+
+    async def aopen(self, **settings: Any) -> Session:
+        """`open`, off the event loop: the first use of a voice loads it."""
+        return await asyncio.to_thread(self.open, **settings)
+
+    def stats(self) -> Stats:
+        engine, scheduler = self._engine, self._engine.scheduler
+        with engine.lock:
+            return Stats(
+                sessions=len(scheduler.sessions),
+                live_sessions=len(scheduler.live),
+                free_slots=len(scheduler.free_slots),
+                free_pages=sum(cache.pool.free for cache in engine.memory.caches),
+                steps=sum(usage.steps for usage in list(engine.usage.values())),
+            )
+
+    def close(self) -> None:
+        """Closes every session and stops the engine."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def _check(self, options: Options) -> None:
+        check_flag("audio", options.audio)
+        check_flag("live", options.live)
+        for name in ("instructions", "voice"):
+            if (text := getattr(options, name)) is not None:
+                check_text(name, text, self._limits.input_characters)
+        ranges: dict[str, dict[str, Any]] = {
+            "seed": {"whole": True, "most": 2**63 - 1},
+            "max_seconds": {"above": True, "most": 10**9},
+            "temperature": {"most": 100},
+            "top_k": {"whole": True, "most": 10**7},
+            "top_p": {"above": True, "most": 1},
+            "repetition_penalty": {"least": 0.01, "most": 100},
+        }
+        for name, bounds in ranges.items():
+            if (number := getattr(options, name)) is not None:
+                check_number(name, number, **bounds)
+
+
+def _sources(weights: Source | Mapping[str, Source] | None) -> str | dict[str, str] | None:
+    def one(source: object) -> str:
+        if not isinstance(source, str | os.PathLike) or not source:
+            raise InvalidInput(f"weights must be a hub id, a folder, 'random' or 'tiny', not {source!r}")
+        if source in GENERATED:
+            warnings.warn(f"weights={source!r} are untrained: THE OUTPUT IS NOISE", NoiseWarning, stacklevel=4)
+        return source if isinstance(source, str) else os.path.abspath(source)
+
+    if isinstance(weights, Mapping):
+        return {part: one(source) for part, source in weights.items()}
+    return None if weights is None else one(weights)

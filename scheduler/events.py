@@ -1,0 +1,75 @@
+"""What a session sends to its caller."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from antiphon.scheduler.errors import AntiphonError
+
+Samples = NDArray[np.float32]
+
+
+class Reason(StrEnum):
+    """Why a response or a session ended."""
+
+    COMPLETE = "complete"
+    CAPPED = "capped"  # the model missed its stop token
+    EMPTY = "empty"  # responses only: the request held nothing to answer
+    CANCELLED = "cancelled"  # responses only: cancel() or barge-in
+    CLOSED = "closed"
+    MAX_SECONDS = "max_seconds"
+    ERROR = "error"
+
+
+@dataclass(slots=True)
+class Event:
+    """Base of all events. `seq` counts them from 0, without gaps, in the order read."""
+
+    seq: int = field(default=-1, kw_only=True, compare=False)
+
+
+@dataclass(slots=True, eq=False)
+class Audio(Event):
+    """Mono float32 speech. `start` is the seconds of audio sent before it, on the clock that `played()` uses."""
+
+    samples: Samples
+    rate: int
+    start: float = 0.0
+
+    __eq__ = object.__eq__  # arrays have no one truth value
+
+
+@dataclass(slots=True)
+class Text(Event):
+    """The next piece of the reply. With audio, it comes just before the audio that speaks it."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class Heard(Event):
+    """The words recognised in one turn of the caller's speech."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class SpeechStarted(Event):
+    """Live sessions only: the caller began to speak, so playback should stop."""
+
+
+@dataclass(slots=True)
+class ResponseEnd(Event):
+    """Closes the response to one request. No audio or text of that response follows."""
+
+    reason: Reason
+
+
+@dataclass(slots=True)
+class Done(Event):
+    """The last event. The session's slot and pages are already free."""
+
+    reason: Reason
+    error: AntiphonError | None = None

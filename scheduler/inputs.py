@@ -1,0 +1,95 @@
+"""A session's input: pieces of audio and text, cut into requests by marks."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+from antiphon.scheduler.errors import Closed, QueueFull
+from antiphon.scheduler.events import Samples
+from antiphon.scheduler.limits import Limits
+
+Piece = Samples | str  # the end of each piece of text is a segment stop
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """The input up to one commit, and how much of its response reached the caller."""
+
+    pieces: deque[tuple[Piece, float]] = field(default_factory=deque)  # each with its time of arrival
+    committed: bool = False
+    cancelled: bool = False
+    start_seconds: float = 0.0  # where its response begins in the session's sent audio
+    sent_seconds: float = 0.0
+    sent_characters: int = 0
+
+
+class InputQueue:
+    """Bounded, in order, and ended only by the sentinel."""
+
+    def __init__(self, limits: Limits, rate: int) -> None:
+        self.rate = rate
+        self.requests: deque[Request] = deque()  # from their first piece until the caller has read their end
+        self.unclaimed: deque[Request] = deque()  # those that the model has not come to yet
+        self.ended = False
+        self.samples = 0
+        self.characters = 0
+        self._limits = limits
+
+    def check_open(self) -> None:
+        if self.ended:
+            raise Closed("the session takes no more input: it has had its sentinel, or has ended")
+
+    def check_room(self, seconds: float = 0.0, characters: int = 0) -> None:
+        queued, most = self.samples / self.rate, self._limits.input_seconds
+        if seconds and queued + seconds > most + 1e-9:
+            raise QueueFull(f"{seconds:.6g} s of audio do not fit: {queued:.6g} s of at most {most:g} s are queued")
+        queued, most = self.characters, self._limits.input_characters
+        if queued + characters > most:
+            raise QueueFull(f"{characters:,} characters do not fit: {queued:,} of at most {most:,} are queued")
+
+    def put(self, piece: Piece, now: float) -> None:
+        if not self.requests or self.requests[-1].committed:
+            self.requests.append(Request())
+            self.unclaimed.append(self.requests[-1])
+        if len(piece):
+            self.requests[-1].pieces.append((piece, now))
+            self._count(piece, 1)
+
+    def commit(self) -> None:
+        if self.requests:
+            self.requests[-1].committed = True
+
+    def end(self) -> None:
+        self.commit()
+        self.ended = True
+
+    def take(self, request: Request) -> Piece:
+        """The request's next segment of text, or at most a second of its audio."""
+        piece, arrived = request.pieces.popleft()
+        if not isinstance(piece, str) and len(piece) > self.rate:
+            request.pieces.appendleft((piece[self.rate :], arrived))
+            piece = piece[: self.rate]
+        self._count(piece, -1)
+        return piece
+
+    def discard(self, request: Request) -> None:
+        while request.pieces:
+            self._count(request.pieces.pop()[0], -1)
+        request.committed = True
+
+    def split(self, request: Request) -> Request:
+        """Makes what has been taken from `request` so far a committed request of its own."""
+        earlier = Request(committed=True)
+        self.requests.insert(self.requests.index(request), earlier)
+        return earlier
+
+    def oldest_audio(self) -> float:
+        """When the audio that has waited longest arrived."""
+        times = (at for request in self.requests for piece, at in request.pieces if not isinstance(piece, str))
+        return next(times, math.inf)
+
+    def _count(self, piece: Piece, sign: int) -> None:
+        if isinstance(piece, str):
+            self.characters += sign * len(piece)
+        else:
+            self.samples += sign * len(piece)

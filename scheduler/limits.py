@@ -1,0 +1,35 @@
+"""The bounds that a runtime keeps."""
+
+from dataclasses import dataclass, fields
+
+from antiphon.scheduler.errors import InvalidInput
+
+_LEAST = {"output_events": 16, "output_bytes": 4096, "context_tokens": 64}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Every bound is a setting. Those that default to None are chosen by the model for its device."""
+
+    sessions: int | None = None  # open at once
+    live_sessions: int | None = None  # each reserves 1/n of the tick
+    pages: int | None = None  # in each paged cache; by default, enough for every session's full context
+    context_tokens: int | None = None
+    reply_tokens: int | None = None
+    prefill_tokens: int = 256  # per tick
+    output_events: int = 512
+    output_bytes: int = 2 * 1024 * 1024
+    input_seconds: float = 600.0
+    input_characters: int = 100_000
+    lag_seconds: float = 10.0  # how far a live session may fall behind its audio
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
+            kinds, noun = ((int, float), "number") if field.type is float else ((int,), "whole number")
+            if isinstance(value, bool) or not isinstance(value, kinds) or not value > 0:
+                raise InvalidInput(f"limit {field.name} must be a positive {noun}, not {value!r}")
+            if value < _LEAST.get(field.name, 0):
+                raise InvalidInput(f"limit {field.name} must be at least {_LEAST[field.name]}, not {value}")

@@ -1,0 +1,115 @@
+"""Who holds which KV page. The tensors are elsewhere: they follow `edits` and `copies` before each launch."""
+
+from collections import Counter
+from collections.abc import Hashable
+
+from antiphon.scheduler.errors import ContextFull
+
+PAGE_TOKENS = 16
+SCRATCH = 0  # the page, and the slot, that padding and discarded rows write to
+CACHED_PREFIXES = 32
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class PagePool:
+    """Pages 1 to `size`, with reference counts and a cache of prefixes that sessions share."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self.name = name
+        self.size = size
+        self.reserved = 0
+        self.edits: dict[tuple[int, int], int] = {}  # (slot, place in its table) -> page
+        self.copies: list[tuple[int, int]] = []  # (from, to), in order
+        self._unused = list(range(size, SCRATCH, -1))  # a stack, so that the same few pages stay warm
+        self._holders: Counter[int] = Counter()  # sessions
+        self._cachers: Counter[int] = Counter()  # prefixes
+        self._prefixes: dict[Hashable, tuple[list[int], int]] = {}  # pages and tokens, least recently used first
+
+    @property
+    def free(self) -> int:
+        """Pages that no session holds. A cached prefix gives way as soon as its pages are needed."""
+        return self.size - len(self._holders)
+
+    def _take(self) -> int:
+        while not self._unused:
+            self._evict()
+        page = self._unused.pop()
+        self._holders[page] += 1
+        return page
+
+    def _drop(self, page: int, counts: Counter[int]) -> None:
+        counts[page] -= 1
+        if not counts[page]:
+            del counts[page]
+            if page not in self._holders and page not in self._cachers:
+                self._unused.append(page)
+
+    def _evict(self) -> None:
+        pages, _ = self._prefixes.pop(next(iter(self._prefixes)))
+        for page in pages:
+            self._drop(page, self._cachers)
+
+
+class PageTable:
+    """One session's pages in one pool. Its reservation means that growing never finds the pool empty."""
+
+    def __init__(self, pool: PagePool, slot: int, reserved: int) -> None:
+        self.pages: list[int] = []
+        self.most_tokens = reserved * PAGE_TOKENS
+        self._pool = pool
+        self._slot = slot
+        pool.reserved += reserved
+
+    def grow(self, tokens: int) -> None:
+        if tokens > self.most_tokens:
+            raise ContextFull(f"the {self._pool.name} needs {tokens} tokens of context and has {self.most_tokens}")
+        for _ in range(pages_for(tokens) - len(self.pages)):
+            self._append(self._pool._take())
+
+    def trim(self, tokens: int) -> None:
+        """Keeps the first `tokens`, and leaves the table ready to be written from there on."""
+        pool = self._pool
+        while len(self.pages) > pages_for(tokens):
+            self._pop()
+        last = self.pages[-1] if self.pages else SCRATCH
+        if tokens % PAGE_TOKENS and pool._holders[last] + pool._cachers[last] > 1:  # shared pages are never written
+            self._pop()
+            self._append(pool._take())
+            pool.copies.append((last, self.pages[-1]))
+
+    def share(self, key: Hashable, tokens: int) -> None:
+        """Offers this table, which holds exactly `tokens`, to later sessions."""
+        pool = self._pool
+        if key not in pool._prefixes:
+            pool._prefixes[key] = (list(self.pages), tokens)
+            pool._cachers.update(self.pages)
+            if len(pool._prefixes) > CACHED_PREFIXES:
+                pool._evict()
+            self.trim(tokens)
+
+    def adopt(self, key: Hashable) -> bool:
+        """Starts this empty table from a shared prefix, if there is one."""
+        pool = self._pool
+        if key not in pool._prefixes or pool._prefixes[key][1] > self.most_tokens:
+            return False
+        pages, tokens = pool._prefixes[key] = pool._prefixes.pop(key)
+        pool._holders.update(pages)
+        for page in pages:
+            self._append(page)
+        self.trim(tokens)
+        return True
+
+    def release(self) -> None:
+        self.trim(0)
+        self._pool.reserved -= pages_for(self.most_tokens)
+
+    def _append(self, page: int) -> None:
+        self._pool.edits[self._slot, len(self.pages)] = page
+        self.pages.append(page)
+
+    def _pop(self) -> None:
+        self._pool._drop(self.pages.pop(), self._pool._holders)
+        self._pool.edits[self._slot, len(self.pages)] = SCRATCH

@@ -1,0 +1,197 @@
+"""Admits sessions, runs their coroutines, and ends them. Time is an argument, and stages are run by the caller."""
+
+import math
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+from antiphon.scheduler.errors import AntiphonError, AtCapacity, FellBehind, ModelError
+from antiphon.scheduler.events import Done, Reason
+from antiphon.scheduler.limits import Limits
+from antiphon.scheduler.pages import SCRATCH
+from antiphon.scheduler.session import Plan, Session
+from antiphon.scheduler.tasks import Call, Repeat, Task
+from antiphon.scheduler.waves import NO_DEADLINE, Waves
+
+LAG_CHECK_SECONDS = 0.25
+
+_nesting = attrgetter("depth")
+
+
+class Scheduler:
+    """Drive it with `wave = next_wave(now)`, run that, then `complete(wave, rows, now)`."""
+
+    def __init__(self, limits: Limits, *, lookahead: bool = False) -> None:
+        assert limits.sessions
+        self.limits = limits
+        self.sessions: set[Session] = set()
+        self.live: set[Session] = set()
+        self.free_slots = list(range(limits.sessions, SCRATCH, -1))
+        self.fresh: dict[int, int] = {}  # slot -> seed, for slots to be reset before the next launch
+        self.finished: list[Session] = []  # for the driver to take and announce
+        self.lookahead = lookahead
+        self._waves = Waves(limits.prefill_tokens)
+        self._touched: dict[Session, None] = {}
+        self._now = 0.0
+        self._lag_checked = -math.inf
+
+    def open(self, plan: Plan) -> Session:
+        """Reserves a slot, pages and, for a live session, a share of the tick; or refuses."""
+        if not self.free_slots:
+            raise AtCapacity(f"all {self.limits.sessions} sessions are in use (limit: sessions)")
+        if plan.live and len(self.live) == self.limits.live_sessions:
+            raise AtCapacity(f"all {len(self.live)} live sessions are in use (limit: live_sessions)")
+        for pool, count in plan.pages.items():
+            if count > (left := pool.size - pool.reserved):
+                raise AtCapacity(f"the {pool.name} has {left} pages left and the session needs {count} (limit: pages)")
+        session = Session(plan, self.free_slots.pop(), self.limits)
+        self.sessions.add(session)
+        if plan.live:
+            self.live.add(session)
+        self.fresh[session.slot] = plan.seed
+        self.touch(session)
+        return session
+
+    def touch(self, session: Session) -> None:
+        """The caller has sent, read, cancelled or closed. It takes effect before the session next runs."""
+        self._touched[session] = None
+
+    def wake_at(self) -> float:
+        """When to call `next_wave` again if nothing is touched before then."""
+        waiting = any(session.input.samples for session in self.live)
+        return self._lag_checked + LAG_CHECK_SECONDS if waiting else math.inf
+
+    def next_wave(self, now: float, in_flight: list[Call] | None = None) -> list[Call]:
+        """Calls to run as one batch. While a wave is in flight, only its own lookahead may follow it."""
+        self._advance(now)
+        if in_flight and not (self.lookahead and isinstance(in_flight[0], Repeat)):
+            return []
+        wave = self._waves.take(in_flight[0].stage if in_flight else None)
+        if wave and isinstance(wave[0], Repeat):
+            for call in wave:
+                assert isinstance(call, Repeat)
+                call.in_flight += 1
+                self._queue_step(call)
+        return wave
+
+    def complete(self, wave: list[Call], rows: Iterable[Any], now: float) -> None:
+        self._advance(now)
+        for call, row in zip(wave, rows, strict=False):  # padding rows follow the real ones
+            task = call.task
+            if isinstance(call, Repeat):
+                call.in_flight -= 1
+                if call.stopped or task.done:  # a discarded lookahead
+                    continue
+                value, call.stopped = row
+                call.results.append(value)
+                if call.stopped:
+                    call.withdraw()
+            if task.waits_for is call:
+                self._resume(task, row)
+                if task.session.parked or task.session.ending:
+                    self._settle(task.session)
+
+    def fail(self, wave: list[Call], error: Exception) -> None:
+        """A stage raised: the sessions in that batch end, and no others."""
+        for call in wave:
+            self._abort(call.task.session, error)
+            self._settle(call.task.session)
+
+    def _advance(self, now: float) -> None:
+        self._now = now
+        if now >= self._lag_checked + LAG_CHECK_SECONDS:
+            self._lag_checked = now
+            for session in self.live:
+                self._check_lag(session)
+        touched, self._touched = self._touched, {}
+        for session in touched:
+            self._settle(session)
+
+    def _check_lag(self, session: Session) -> None:
+        queue, most = session.input, self.limits.lag_seconds
+        if not queue.samples:
+            return
+        if self._now - queue.oldest_audio() > most or (session.paused and queue.samples / queue.rate > most):
+            cause = "its events are not being read" if session.paused else "the engine cannot keep up"
+            session.end(Reason.ERROR, FellBehind(f"the live session fell {most:g} s behind its input: {cause}"))
+            self.touch(session)
+
+    def _settle(self, session: Session) -> None:
+        """Resumes parked tasks, parents first, until none can go on."""
+        while not session.ending:
+            try:
+                task = min((task for task, ready in session.parked.items() if ready()), key=_nesting, default=None)
+            except Exception as error:
+                self._abort(session, error)
+                break
+            if task is None:
+                return
+            del session.parked[task]
+            self._resume(task, None)
+        if session.ending and not session.done:
+            self._finish(session, session.ending)
+
+    def _resume(self, task: Task, value: Any) -> None:
+        session = task.session
+        session.running, session.now = task, self._now
+        try:
+            try:
+                task.waits_for = wanted = task.work.send(value)
+            except StopIteration as stop:
+                task.result, task.waits_for = stop.value, None
+                task.stop()
+                if task is session.root:
+                    session.end(session.reason)
+                return
+            if not isinstance(wanted, Call):
+                session.parked[task] = wanted
+                return
+            wanted.task = task
+            if isinstance(wanted, Repeat):
+                self._queue_step(wanted)
+            else:
+                self._queue(wanted)
+        except Exception as error:
+            self._abort(session, error)
+
+    def _queue_step(self, repeat: Repeat) -> None:
+        if repeat.lane is None and repeat.in_flight + len(repeat.results) <= self.lookahead:  # one step deep
+            repeat.task.ahead = repeat
+            self._queue(repeat)
+
+    def _queue(self, call: Call) -> None:
+        session = call.task.session
+        if not session.live:
+            call.due = self._now + NO_DEADLINE
+        else:  # listening is always due, or barge-in would wait behind the answer it interrupts
+            call.due = session.deadline if call.task.request else self._now
+        self._waves.add(call)
+
+    def _abort(self, session: Session, error: Exception) -> None:
+        if not isinstance(error, AntiphonError):
+            cause, error = error, ModelError(f"{type(error).__name__}: {error}")
+            error.__cause__ = cause
+        session.end(Reason.ERROR, error)
+
+    def _finish(self, session: Session, done: Done) -> None:
+        """Every ending passes through here, once."""
+        try:
+            session.root.stop()
+        except Exception as error:  # raised by the model's own clean-up
+            done = Done(Reason.ERROR, done.error or ModelError(f"{type(error).__name__}: {error}"))
+        self._release(session)
+        if done.reason is Reason.CLOSED:
+            session.output.clear()
+        session.done = done
+        session.output.push(done)
+        self.finished.append(session)
+
+    def _release(self, session: Session) -> None:
+        """A step in flight may still write to the slot. Whatever reuses it is launched later, so runs later."""
+        for table in session.pages.values():
+            table.release()
+        for request in session.input.requests:
+            session.input.discard(request)
+        self.free_slots.append(session.slot)
+        self.sessions.remove(session)
+        self.live.discard(session)

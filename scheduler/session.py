@@ -1,0 +1,219 @@
+"""One conversation. The first half of `Session` faces the caller, and the second half the model's coroutine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Mapping, Sized
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from types import coroutine
+from typing import Any
+
+from antiphon.scheduler.errors import AntiphonError
+from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, Samples, Text
+from antiphon.scheduler.inputs import InputQueue, Piece, Request
+from antiphon.scheduler.limits import Limits
+from antiphon.scheduler.outputs import OutputBuffer
+from antiphon.scheduler.pages import PagePool, PageTable
+from antiphon.scheduler.tasks import Call, Condition, Repeat, Schedulable, Task, Work
+
+FIRST_AUDIO_SECONDS = 1.0  # a response that has not begun ranks with one that has this much left to play
+
+
+class Kind(Enum):
+    SPEECH = auto()  # text to audio: the response begins with a request's first piece
+    TURN = auto()  # speech or text, answered once it is committed
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a session will run, and what admission must reserve for it."""
+
+    converse: Callable[[Session], Work]
+    kind: Kind
+    input_rate: int = 16_000
+    pages: Mapping[PagePool, int] = field(default_factory=dict)
+    seed: int = 0
+    live: bool = False
+    max_seconds: float | None = None
+
+
+class Session:
+    def __init__(self, plan: Plan, slot: int, limits: Limits) -> None:
+        self.plan = plan
+        self.live = plan.live
+        self.slot = slot
+        self.pages = {pool: PageTable(pool, slot, count) for pool, count in plan.pages.items()}
+        self.input = InputQueue(limits, plan.input_rate)
+        self.output = OutputBuffer(limits)
+        self.played_seconds: float | None = None  # None until the caller reports it
+        self.reason = Reason.COMPLETE  # what Done will say if the coroutine returns
+        self.ending: Done | None = None  # an ending that was asked for
+        self.done: Done | None = None
+        self.now = 0.0
+        self.deadline = 0.0  # when its playback needs more audio
+        self.paused = False  # its output buffer is full
+        self.parked: dict[Task, Condition] = {}
+        self.running: Task = Task(self, self._converse(), None)
+        self.root = self.running
+        self.parked[self.root] = lambda: True
+        self._dry_at = 0.0
+        self._received_samples = 0
+        self._last_read: Request | None = None
+        self._may_cancel = True
+
+    # The caller's side. After each of these, the scheduler must be told with `touch`.
+
+    def put(self, piece: Piece, now: float) -> None:
+        """Queues a piece for which `input.check_open` and `input.check_room` have passed."""
+        self._may_cancel = True
+        if not isinstance(piece, str) and self.plan.max_seconds is not None:
+            room = round(self.plan.max_seconds * self.input.rate) - self._received_samples
+            self._received_samples += len(piece)
+            if len(piece) > room:
+                self.input.put(piece[:room], now)
+                self.input.end()
+                self.reason = Reason.MAX_SECONDS
+                return
+        self.input.put(piece, now)
+
+    def cancel(self) -> None:
+        """Drops the oldest response whose end the caller has not read, whether or not it has begun."""
+        if not self._may_cancel:  # nothing was sent or read since the last cancel, so this one means the same response
+            return
+        self._may_cancel = False
+        for request in self.input.requests:
+            if not request.cancelled and (request.committed or self.plan.kind is Kind.SPEECH):
+                self._drop(request)
+                return
+        if self._last_read:  # it may still be playing
+            self._last_read.cancelled = True
+
+    def played(self, seconds: float) -> None:
+        self.played_seconds = max(self.played_seconds or 0.0, min(seconds, self.output.sent_seconds))
+
+    def read(self) -> Event:
+        event, request = self.output.pop()
+        if request and isinstance(event, ResponseEnd):
+            self.input.requests.remove(request)
+            self._may_cancel = True
+            if request.sent_seconds:
+                self._last_read = request
+        return event
+
+    def end(self, reason: Reason, error: AntiphonError | None = None) -> None:
+        """Asks for an ending without draining. The first one asked for stands."""
+        self.input.ended = True
+        self.ending = self.ending or Done(reason, error)
+
+    def _drop(self, request: Request) -> None:
+        request.cancelled = True
+        self._dry_at = 0.0
+        self.output.drop(request)
+        if self.plan.kind is Kind.SPEECH:  # a turn's words stay: they are part of the conversation
+            self.input.discard(request)
+
+    # The model's side.
+
+    async def _converse(self) -> None:
+        await self.plan.converse(self)
+
+    def call(self, stage: Schedulable, *inputs: Any) -> Call:
+        """Await it for this session's row of the stage's outputs."""
+        return Call(stage, self.slot, inputs)
+
+    def repeat(self, stage: Schedulable, first: tuple[Any, bool] | None = None) -> Repeat:
+        """Iterate it, to its end, for the values of a stage that returns (value, stop), after a prefill's `first`."""
+        repeat = Repeat(stage, self.slot)
+        if first:
+            value, repeat.stopped = first
+            repeat.results.append(value)
+        return repeat
+
+    @coroutine
+    def until(self, condition: Condition) -> Generator[Condition, None, None]:
+        """Waits, at no cost, for something that the caller or another task of this session brings about."""
+        if not condition():
+            yield condition
+
+    def spawn(self, work: Work) -> Task:
+        task = Task(self, work, self.running)
+        self.parked[task] = lambda: True
+        return task
+
+    async def more(self, items: Sized, producer: Task) -> bool:
+        """Waits for `items` to hold something. False if it is empty and its producer has ended."""
+        await self.until(lambda: len(items) or producer.done)
+        return len(items) > 0
+
+    async def request(self) -> Request | None:
+        """The next request, as soon as it has begun. None once the sentinel is all that is left."""
+        await self.until(lambda: self.input.unclaimed or self.input.ended)
+        return self.input.unclaimed.popleft() if self.input.unclaimed else None
+
+    async def receive(self, request: Request) -> Piece | None:
+        """The request's next piece, or None at its commit. An empty queue means wait, and so does a full buffer."""
+        if self.paused or not request.pieces:
+            await self.until(lambda: not self.paused and (request.pieces or request.committed))
+        return self.input.take(request) if request.pieces else None
+
+    async def respond(self, request: Request, work: Work) -> None:
+        """Runs `work`, which returns a Reason, as the response that cancel and barge-in stop."""
+        self.deadline = max(self._dry_at, self.now + FIRST_AUDIO_SECONDS)
+        task = self.spawn(work)
+        task.request = request
+        await self.until(lambda: task.done or request.cancelled)
+        task.stop()
+        await self.until(self.output.fits_control)
+        reason = Reason.CANCELLED if request.cancelled else task.result
+        self.output.push(ResponseEnd(reason), request)
+        if reason is not Reason.EMPTY and self.reason is not Reason.MAX_SECONDS:
+            self.reason = Reason.CAPPED if reason is Reason.CAPPED else Reason.COMPLETE
+
+    def barge_in(self, request: Request) -> None:
+        """Drops every response to what came before `request`."""
+        if self._last_read:
+            self._last_read.cancelled = True
+        for earlier in self.input.requests:
+            if earlier is request:
+                break
+            self._drop(earlier)
+
+    def heard_seconds(self, request: Request) -> float:
+        """How much of a response was played. Unless the caller reports it, all that it has read."""
+        if self.played_seconds is None:
+            return request.sent_seconds
+        return min(max(self.played_seconds - request.start_seconds, 0.0), request.sent_seconds)
+
+    async def emit(self, event: Event) -> None:
+        """Sends any event but audio, waiting for room."""
+        size = 0
+        if isinstance(event, Text | Heard):
+            await self._room_for(size := len(event.text.encode()))
+        else:
+            await self.until(self.output.fits_control)
+        self.output.push(event, self.running.request, size)
+
+    async def speak(self, samples: Samples, rate: int) -> None:
+        """Sends audio, waiting for room."""
+        output, most = self.output, self.plan.max_seconds
+        while len(samples) > output.largest_chunk:
+            await self.speak(samples[: output.largest_chunk], rate)
+            samples = samples[output.largest_chunk :]
+        if not output.fits(samples.nbytes):
+            await self._room_for(samples.nbytes)
+        if most is not None and len(samples) > (room := round((most - output.generated_seconds) * rate)):
+            samples = samples[:room]
+            self.end(Reason.MAX_SECONDS)
+        if count := len(samples):
+            output.push(Audio(samples, rate), self.running.request, samples.nbytes)
+            output.generated_seconds += count / rate
+            self.deadline = self._dry_at = max(self._dry_at, self.now) + count / rate
+        if self.ending:
+            await self.until(lambda: False)
+
+    async def _room_for(self, size: int) -> None:
+        try:
+            self.paused = True
+            await self.until(lambda: self.output.fits(size))
+        finally:
+            self.paused = False

@@ -1,0 +1,25 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+sys.path.append(str(ROOT / "build" / "vllm"))  # vLLM's Python files, where the package itself is not installed
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Triton reads TRITON_INTERPRET once, so without a GPU its tests need a process of their own: see the Makefile."""
+    if collection_path.name.startswith("test_triton_") and os.environ.get("TRITON_INTERPRET") != "1":
+        import torch
+
+        return not torch.cuda.is_available() or None
+    return None
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared"
+    if not (folder / "speech").is_dir():
+        pytest.skip("reads public recordings from ../shared, which is absent")
+    return folder
