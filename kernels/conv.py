@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
 
+_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 _BLOCK_STEPS = 128
 _COPY_BLOCK = 32
 _WINDOW_VARIES = ["slots_ptr", "start_ptr", "length_ptr", "rate", "lag", "steps", "history"]
@@ -175,7 +176,12 @@ def stream_conv_reference(
     if slope != 1:
         read = F.leaky_relu(read, slope, inplace=skip is None)
     # As an image of height 1 the window is already channels last, the layout in which oneDNN is fastest.
-    y = F.conv2d(read.unsqueeze(1).permute(0, 3, 1, 2), conv.weight, conv.bias, dilation=(1, conv.dilation))
+    image = read.unsqueeze(1).permute(0, 3, 1, 2)
+    if conv.dilation > 1 and x.is_cpu and x.dtype == torch.float32 and _ONEDNN:
+        # For a short chunk conv2d would pick a dilated kernel that takes over half as long again.
+        y = torch.mkldnn_convolution(image, conv.weight, conv.bias, (0, 0), (1, 1), (1, conv.dilation), 1)
+    else:
+        y = F.conv2d(image, conv.weight, conv.bias, dilation=(1, conv.dilation))
     y = y.permute(0, 2, 3, 1).reshape(rows, steps * conv.stride, -1)
     if skip is not None:
         y += window[:, skip : skip + steps]
@@ -243,8 +249,10 @@ def _read(
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
     """window[index, channel], where `past` and `fresh` point to a row's state and to its x."""
-    step = tl.where(index < history, past + index * CHANNELS, fresh + (index - history) * CHANNELS)
-    return tl.load(step + channel, (index >= first) & (index < end) & (channel < CHANNELS), 0.0)
+    at = index * CHANNELS + channel
+    # Choosing between whole tiles of pointers, not between their bases, keeps the loads 16 bytes wide.
+    pointers = tl.where(index < history, past + at, fresh - history * CHANNELS + at)
+    return tl.load(pointers, (index >= first) & (index < end) & (channel < CHANNELS), 0.0)
 
 
 @jit(varying=[*_WINDOW_VARIES, "total", "taps", "dilation", "skip"])

@@ -4,7 +4,9 @@ The method is SplitMix64: a position on a lattice of odd strides, put through a 
 """
 
 import math
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._triton import jit, tl
@@ -23,10 +25,11 @@ def noise_key(seeds: Tensor, stream: int) -> Tensor:
 
 def uniform(keys: Tensor, counters: Tensor, index: Tensor) -> Tensor:
     """float32 [B, M], strictly between 0 and 1. `keys` and `counters` are [B]; `index` is int64 [B, M] or [M]."""
-    origin = _mix(keys.clone()).add_(counters, alpha=_COUNTER_STRIDE)
-    bits = _mix(origin.unsqueeze(1).add(index, alpha=_INDEX_STRIDE))
-    # The top 23 bits, signed, name an interval whose midpoint float32 holds exactly.
-    return bits.bitwise_right_shift_(41).float().mul_(2.0**-23).add_(0.5 + 2.0**-24)
+    if keys.is_cpu:  # a sampler asks for a few dozen values, and a numpy call costs a fifth of a torch one
+        bits = torch.from_numpy(_bits(keys.numpy(), counters.long().numpy(), index.numpy()))
+    else:
+        bits = _bits(keys, counters.long(), index)
+    return bits.float().mul_(2.0**-23).add_(0.5 + 2.0**-24)  # the midpoint of an interval, exact in float32
 
 
 def normal(keys: Tensor, counters: Tensor, index: Tensor) -> Tensor:
@@ -34,10 +37,20 @@ def normal(keys: Tensor, counters: Tensor, index: Tensor) -> Tensor:
     return uniform(keys, counters, index).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
 
 
-def _mix(x: Tensor) -> Tensor:
-    """In place. The masks turn torch's arithmetic shifts into logical ones."""
-    x.bitwise_xor_((x >> 30).bitwise_and_(2**34 - 1)).mul_(_MIX_A)
-    return x.bitwise_xor_((x >> 27).bitwise_and_(2**37 - 1)).mul_(_MIX_B)
+def _bits(keys: Any, counters: Any, index: Any) -> Any:
+    """23 signed bits for each index, from int64 tensors or arrays alike."""
+    origin = _mix(keys) + counters * _COUNTER_STRIDE
+    return _mix(origin[:, None] + index * _INDEX_STRIDE) >> 41
+
+
+def _mix(x: Any) -> Any:
+    for shift, multiplier in ((30, _MIX_A), (27, _MIX_B)):
+        high = x >> shift
+        high &= (1 << 64 - shift) - 1  # makes the arithmetic shift a logical one
+        high ^= x
+        high *= multiplier
+        x = high
+    return x
 
 
 @jit()

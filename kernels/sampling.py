@@ -92,27 +92,36 @@ def sample_reference(
     scores = logits.float().nan_to_num_(nan=-torch.inf, neginf=-torch.inf)
     drawing = None if known is None else [row for row in known if row[0] > 0]
     if drawing == []:
-        return scores.max(1).indices
+        return _argmax(scores)
 
-    temperature, top_k, top_p, _ = own.split(1, 1)
+    temperature, top_k, top_p, _ = own.split_with_sizes((1, 1, 1, 1), 1)
     if drawing and all(k < 1 and p >= 1 for _, k, p, _ in drawing):
-        values, ids = scores, torch.arange(vocab, device=scores.device).expand_as(scores)
-        top = values.amax(1, keepdim=True)
-        scaled = (values - top).div_(temperature)
+        ids = torch.arange(vocab, device=scores.device).expand_as(scores)
+        top = scores.amax(1, keepdim=True)
+        scaled = (scores - top).div_(temperature)
     else:
-        last = torch.where(top_k >= 1, top_k, vocab).clamp_(max=vocab).long().sub_(1).mul_(temperature > 0)
-        values, ids = _ranked(scores, last)
+        if drawing is None:
+            values, ids = scores.sort(descending=True)
+        else:
+            values, ids = _best(scores, max(int(min(k, vocab)) if k >= 1 else vocab for _, k, _, _ in drawing))
+        # With top-k off, rank -1 wraps to the last score.
+        kth = values.gather(1, top_k.clamp(0, values.shape[1]).long().sub_(1).remainder_(values.shape[1]))
         top = values[:, :1]
-        scaled = (values - top).div_(temperature).masked_fill_(values < values.gather(1, last), -torch.inf)
-        if drawing is None or any(row[2] < 1 for row in drawing):
+        scaled = (values - top).div_(temperature).masked_fill_(values < kth, -torch.inf)
+        if drawing is None or any(p < 1 for _, _, p, _ in drawing):
             mass = scaled.exp().cumsum(1)
-            last = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True).clamp_(max=values.shape[1] - 1)
+            last = (mass[:, :-1] < top_p * mass[:, -1:]).sum(1, keepdim=True)
             scaled.masked_fill_((values < values.gather(1, last)) & (top_p < 1), -torch.inf)
     scaled -= uniform(keys, counters, ids).log_().neg_().log_()
-    tokens = ids.gather(1, scaled.argmax(1, keepdim=True))
+    tokens = ids.gather(1, scaled.argmax(1, keepdim=True)).masked_fill_(top.isneginf(), 0).squeeze(1)
     if known is None or drawing != known:
-        tokens = torch.where(temperature > 0, tokens, scores.max(1, keepdim=True).indices)
-    return tokens.masked_fill_(top == -torch.inf, 0).squeeze(1)
+        tokens = torch.where(temperature[:, 0] > 0, tokens, _argmax(scores))
+    return tokens
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    # numpy's is vectorised and torch's is not: a tenth of the time.
+    return torch.from_numpy(scores.detach().numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
 
 
 def _penalise(logits: Tensor, seen: Tensor, penalty: Tensor) -> None:
@@ -124,12 +133,11 @@ def _penalise(logits: Tensor, seen: Tensor, penalty: Tensor) -> None:
     logits.scatter_(1, seen, torch.where(old < 0, old * penalty, old / penalty).to(logits.dtype))
 
 
-def _ranked(scores: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
-    """Scores in descending order, and their ids: at least those down to rank `last` [B, 1] and its ties."""
-    if scores.is_cpu and (width := int(last.max()) + 1 + _TIE_ROOM) < scores.shape[1]:
-        values, ids = scores.topk(width)
-        tail = values[:, -1:]
-        if not ((tail == values.gather(1, last)) & (tail > -torch.inf)).any():
+def _best(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """On the CPU: scores in descending order and their ids, at least the k best and all that tie with the last."""
+    if k + _TIE_ROOM < scores.shape[1]:
+        values, ids = scores.topk(k + _TIE_ROOM)
+        if all(kth > last or last == -torch.inf for kth, last in values[:, k - 1 :: _TIE_ROOM].tolist()):
             return values, ids
     values, ids = scores.sort(descending=True)
     return values, ids

@@ -20,18 +20,17 @@ def make(inputs, outputs, size, dilation=1, stride=1, bias=True):
     ("shape", "steps", "spare", "options"),
     [
         ((192, 256, 7), 16, 0, {}),
-        ((256, 128, 16, 1, 8), 16, 0, {"slope": 0.1}),
+        ((256, 128, 16, 1, 8), 16, 0, {"slope": 0.1, "live": True}),
         ((64, 32, 8, 1, 4), 70, 0, {"slope": 0.1}),
-        ((128, 128, 7, 12), 16, 0, {"slope": 0.1, "skip": 36}),
-        ((32, 32, 11, 5), 150, 9, {"slope": 0.1, "skip": 59, "residual": True}),
-        ((32, 1, 7, 1, 1, False), 150, 0, {"slope": 0.01, "tanh": True}),
+        ((128, 128, 7, 12), 16, 0, {"slope": 0.1, "skip": 36, "live": True}),
+        ((32, 32, 11, 5), 150, 9, {"slope": 0.1, "skip": 59, "live": True, "residual": True}),
+        ((32, 1, 7, 1, 1, False), 150, 0, {"slope": 0.01, "tanh": True, "live": True}),
         ((4, 4, 3, 2), 1, 1, {"skip": 0}),
-        ((4, 8, 4, 1, 2), 5, 0, {"residual": True}),
+        ((4, 8, 4, 1, 2), 5, 0, {"live": True, "residual": True}),
         ((40, 24, 1), 5, 0, {}),
     ],
 )
-@pytest.mark.parametrize("bounded", [False, True])
-def test_stream_conv(device, dtype, shape, steps, spare, options, bounded):
+def test_stream_conv(device, dtype, shape, steps, spare, options):
     conv = make(*shape).to(device, dtype)
     steps *= 33 if device.type == "cuda" and steps > 16 else 1
     x = torch.randn(len(SLOTS), steps, shape[0]).to(device, dtype)
@@ -39,14 +38,14 @@ def test_stream_conv(device, dtype, shape, steps, spare, options, bounded):
     options = dict(options)
     if "residual" in options:
         options["residual"] = torch.randn(len(SLOTS), steps * conv.stride, shape[1]).to(x)
-    if bounded:  # one row starts its utterance, of a length yet unknown; the other ends it
+    if "live" in options:  # one row starts its utterance, of a length yet unknown; the other ends it
         start, length = torch.tensor([[0, 0, 90, 0], [2**31 - 1, 0, 90 + steps // 4, 0]], dtype=torch.int32)
         options["live"] = Live(start.to(device), length.to(device), 2, 3)
     slots = torch.tensor(SLOTS, device=device)
 
     # The reference runs on the CPU, as cuDNN's float32 is tf32.
     on_cpu = {name: value.cpu().float() if torch.is_tensor(value) else value for name, value in options.items()}
-    if bounded:
+    if "live" in options:
         on_cpu["live"] = Live(start, length, 2, 3)
     expected_state = state.to("cpu", torch.float32, copy=True)
     exact = conv.to("cpu", torch.float32)

@@ -90,13 +90,9 @@ def test_the_cut_of_top_k_is_exact(device, dtype):
 
 def test_broken_logits(device):
     logits = torch.randn(5, 100)
-    logits[0], logits[1], logits[2, ::2], logits[3, 7], logits[4, 2:] = (
-        torch.nan,
-        -torch.inf,
-        torch.nan,
-        torch.inf,
-        -torch.inf,
-    )
+    logits[0] = logits[2, ::2] = torch.nan
+    logits[1] = logits[4, 2:] = -torch.inf
+    logits[3, 7] = torch.inf
     for slot in (0, 3, 4, 5):
         assert_same_tokens(device, logits, torch.full((5,), slot))
     assert_same_tokens(device, logits, torch.arange(5), banned=torch.ones(100, dtype=torch.bool))

@@ -1,0 +1,85 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from antiphon.kernels import Live, pack_conv, pack_conv_transpose, stream_conv, stream_delay
+
+SLOTS = torch.tensor([3, 1])
+CUTS = [[40], [1] * 40, [3, 20, 1, 16]]
+
+
+def streamed(x, cuts, conv, state, **options):
+    return torch.cat([stream_conv(chunk, conv, state, SLOTS, **options) for chunk in x.split(cuts, 1)], 1)
+
+
+@pytest.mark.parametrize("cuts", CUTS)
+@pytest.mark.parametrize(("size", "dilation", "spare"), [(1, 1, 0), (3, 1, 0), (7, 3, 0), (3, 2, 5)])
+def test_streamed_equals_a_whole_causal_convolution(cuts, size, dilation, spare):
+    x, weight, bias = torch.randn(2, 40, 4), torch.randn(8, 4, size), torch.randn(8)
+    conv = pack_conv(weight, bias, dilation)
+    padded = F.pad(F.leaky_relu(x, 0.1).mT, ((size - 1) * dilation + spare, 0))
+    expected = F.conv1d(padded, weight, bias, dilation=dilation).mT[:, :40].tanh()
+    ours = streamed(x, cuts, conv, torch.zeros(4, conv.reach + spare, 4), slope=0.1, tanh=True)
+    torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("cuts", CUTS)
+@pytest.mark.parametrize(("size", "stride"), [(16, 8), (4, 4), (6, 2)])
+def test_streamed_equals_a_whole_transposed_convolution(cuts, size, stride):
+    x, weight, bias = torch.randn(2, 40, 8), torch.randn(8, 4, size), torch.randn(4)
+    conv = pack_conv_transpose(weight, bias, stride)
+    expected = F.conv_transpose1d(x.mT, weight, bias, stride).mT[:, : 40 * stride]
+    torch.testing.assert_close(streamed(x, cuts, conv, torch.zeros(4, conv.reach, 8)), expected)
+
+
+@pytest.mark.parametrize("chunk", [1, 5, 30])
+def test_live_reproduces_a_symmetric_decoder_over_stale_state(chunk):
+    """An upsampler and a residual block, on rows of different lengths that end in garbage."""
+    lengths = torch.tensor([17, 2], dtype=torch.int32)
+    x, up_weight, weight, bias = torch.randn(2, 30, 8), torch.randn(8, 4, 8), torch.randn(4, 4, 5) / 4, torch.randn(4)
+    up, block = pack_conv_transpose(up_weight, bias, 4), pack_conv(weight, bias, 3)
+    states = torch.full((4, up.reach, 8), torch.nan), torch.full((4, block.reach, 4), torch.nan)
+    outs = []
+    for first in range(0, 30, chunk):
+        start = torch.full((2,), first, dtype=torch.int32)
+        y = stream_conv(x[:, first : first + chunk], up, states[0], SLOTS, live=Live(start, lengths, 1, 0))
+        outs.append(stream_conv(y, block, states[1], SLOTS, live=Live(start, lengths, 4, 2), slope=0.1, skip=6))
+    for row, length in enumerate(lengths.tolist()):
+        y = F.conv_transpose1d(x[row, :length].T, up_weight, bias, 4, padding=2)
+        expected = y + F.conv1d(F.leaky_relu(y, 0.1), weight, bias, padding=6, dilation=3)
+        torch.testing.assert_close(torch.cat(outs, 1)[row, 2 + 6 :][: 4 * length], expected.T)
+
+
+def test_a_step_changes_only_its_own_slots_and_none_of_its_inputs():
+    x, residual, state = torch.randn(2, 3, 4), torch.randn(2, 3, 4), torch.randn(4, 6, 4)
+    conv, before = pack_conv(torch.randn(4, 4, 3), None), [tensor.clone() for tensor in (x, residual, state)]
+    plain = stream_conv(x, conv, state.clone(), SLOTS, slope=0.1)
+    torch.testing.assert_close(stream_conv(x, conv, state, SLOTS, slope=0.1, residual=residual), plain + residual)
+    before[2][SLOTS] = torch.cat((before[2][SLOTS, 3:], x), 1)
+    assert all(map(torch.equal, (x, residual, state), before))
+
+
+@pytest.mark.parametrize("cuts", CUTS)
+@pytest.mark.parametrize("delay", [0, 7])
+def test_stream_delay(cuts, delay):
+    x, state = torch.randn(2, 40, 4), torch.zeros(4, delay, 4)
+    ours = torch.cat([stream_delay(chunk, state, SLOTS) for chunk in x.split(cuts, 1)], 1)
+    assert torch.equal(ours, F.pad(x, (0, 0, delay, 0))[:, :40])
+
+
+def test_shapes_that_would_read_out_of_bounds_are_refused():
+    x, conv = torch.zeros(2, 3, 4), pack_conv(torch.zeros(4, 4, 3), None)
+    with pytest.raises(ValueError, match="reaches back 2"):
+        stream_conv(x, conv, torch.zeros(4, 1, 4), SLOTS)
+    with pytest.raises(ValueError, match="skip"):
+        stream_conv(x, conv, torch.zeros(4, 2, 4), SLOTS, skip=3)
+    with pytest.raises(ValueError, match="multiple of its stride"):
+        pack_conv_transpose(torch.zeros(4, 4, 5), None, 2)
+
+
+def test_meta_tensors():
+    conv = pack_conv(torch.zeros(4, 4, 3), torch.zeros(4), 2).to("meta")
+    with torch.device("meta"):
+        x, state, frames = torch.empty(2, 9, 4), torch.empty(4, 4, 4), torch.empty(2, dtype=torch.int32)
+    y = stream_conv(x, conv, state, SLOTS.to("meta"), live=Live(frames, frames, 2, 1), slope=0.1, skip=2, residual=x)
+    assert stream_delay(y, state, SLOTS.to("meta")).shape == x.shape
