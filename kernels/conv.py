@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
 
-_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+_ONEDNN = torch.backends.mkldnn.is_available()
 _BLOCK_STEPS = 128
 _COPY_BLOCK = 32
 _WINDOW_VARIES = ["slots_ptr", "start_ptr", "length_ptr", "rate", "lag", "steps", "history"]

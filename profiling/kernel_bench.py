@@ -106,7 +106,7 @@ def _glue(
 
     def rotate(part: Tensor) -> Tensor:
         turned = torch.cat((-part[..., dim // 2 :], part[..., : dim // 2]), -1)
-        return (part * cos[:, None] + turned * sin[:, None]).to(dtype)
+        return torch.addcmul(part * cos[:, None], turned, sin[:, None]).to(dtype)
 
     def rope_write() -> Tensor:
         q, k, v = qkv.view(rows, -1, dim).split_with_sizes((heads, kv_heads, kv_heads), 1)

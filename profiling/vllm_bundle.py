@@ -30,7 +30,7 @@ def unpack(wheel: Path, dest: Path) -> None:
         raise SystemExit(f"{dest} holds something other than a vLLM bundle; name another folder")
     dest.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=dest.parent) as staging, zipfile.ZipFile(wheel) as archive:
-        archive.extractall(Path(staging, "new"), filter(_wanted, archive.namelist()))
+        archive.extractall(Path(staging, "new"), [name for name in archive.namelist() if _wanted(name)])
         if dest.exists():
             dest.rename(Path(staging, "old"))
         Path(staging, "new").rename(dest)
