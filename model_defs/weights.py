@@ -93,6 +93,8 @@ def checkpoint_loaders(checkpoint: Checkpoint) -> Loaders:
 def _noise(source: str, name: str, shape: tuple[int, ...]) -> Tensor:
     """Scaled so that a signal keeps its size through a layer."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(f"{source}/{name}".encode())))
+    if name == "model.embed_tokens.weight":  # a row is the signal itself, and is summed over nothing
+        return values
     if len(shape) > 1:
         return values.mul_(math.prod(shape[1:]) ** -0.5)
     return values * 0.1 + name.endswith(("weight", "gamma"))  # a norm's gain is about 1, a bias about 0

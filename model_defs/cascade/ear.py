@@ -1,5 +1,6 @@
 """Speech to text: Whisper as two stages, over no more of its 30 s window than the speech needs."""
 
+import math
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -76,7 +77,7 @@ class Ear(Stage):
 
     async def transcribe(self, s: Session, samples: Samples) -> str:
         """Up to 30 s. A short window is much cheaper, but can loop; then the whole window is used after all."""
-        steps = -(-(len(samples) // FRAME_SAMPLES + PADDING_FRAMES) // WINDOW_STEP_FRAMES)
+        steps = math.ceil((len(samples) / FRAME_SAMPLES + PADDING_FRAMES) / WINDOW_STEP_FRAMES)
         frames = min(steps * WINDOW_STEP_FRAMES, FRAMES)
         cap = TOKENS_PER_SECOND * (len(samples) // RATE + 2)
         tokens = await self._decode(s, samples, frames, min(cap, self._most_tokens))

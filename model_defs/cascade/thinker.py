@@ -15,7 +15,7 @@ from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.text import CHATML, ChatFormat, Message, byte_tokenizer
 from antiphon.model_defs.weights import Weights, checkpoint_loaders
 
-SMOL = LlamaConfig(49_152, 960, 2560, layers=32, heads=15, kv_heads=5, head_dim=64, positions=8192, tied=True)
+SMOL = LlamaConfig(49_152, 960, 2560, layers=32, heads=15, kv_heads=5, head_dim=64, positions=8192)
 TINY = LlamaConfig(258, 64, 96, layers=2, heads=4, kv_heads=2, head_dim=16, positions=512)
 CONTEXT_TOKENS = 2048
 REPLY_TOKENS = 256

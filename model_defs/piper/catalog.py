@@ -67,4 +67,8 @@ class Catalog:
     def _file(self, name: str, suffix: str) -> Path:
         if self._files is not None:
             return self._files[name].with_name(self._files[name].name + suffix)
-        return Checkpoint(self._source).file(_NAME.sub(r"\2/\1/\3/\4/\g<0>.onnx", name) + suffix)
+        return Checkpoint(self._source).file(hub_path(name) + suffix)
+
+
+def hub_path(name: str) -> str:
+    return _NAME.sub(r"\2/\1/\3/\4/\g<0>.onnx", name)

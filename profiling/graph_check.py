@@ -1,0 +1,109 @@
+"""Graph replay against eager launches, for every graphed stage, while whole sessions run."""
+
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import antiphon
+from antiphon._runner import Inputs, Rows, Runner, bucket
+from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.stage import Stage
+from antiphon.profiling.tables import Row
+from antiphon.scheduler.pages import SCRATCH
+
+CALLERS = 5  # not a bucket's size, so that padding rows are used
+TOLERANCE = 1e-3  # of the largest value
+
+
+def rerun(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Stands in for a CUDA graph on the CPU: every replay overwrites the same output."""
+    output = forward()
+    return lambda: output.copy_(forward())
+
+
+class _Twice(Runner):
+    """Runs each graphed batch both ways from the same state, at the same padded size, so that rounding is the same."""
+
+    def __init__(self, graphs: Runner, memory: Memory) -> None:
+        super().__init__(memory.device, None)
+        self.errors: defaultdict[str, list[float]] = defaultdict(list)
+        self.seconds: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+        self._graphs, self._memory = graphs, memory
+
+    def launch(self, stage: Stage, slots: list[int], inputs: Inputs) -> Callable[[], Rows]:
+        if not stage.graphed:
+            return self._graphs.launch(stage, slots, inputs)
+        before, padding = self._state(), bucket(len(slots)) - len(slots)
+        blank = tuple(value * 0 for value in inputs[0])
+        eager = super().launch
+        expected = self._timed(
+            stage, "eager", lambda: eager(stage, slots + [SCRATCH] * padding, [*inputs] + [blank] * padding)
+        )
+        after = self._state()
+        for tensor, saved in zip(self._tensors(), before, strict=True):
+            tensor.copy_(saved)
+        rows = self._timed(stage, "graph", lambda: self._graphs.launch(stage, slots, inputs))
+        outputs = [torch.tensor(np.array(side[: len(slots)], np.float64)) for side in (rows, expected)]
+        self.errors[stage.name].append(max(map(_error, [outputs[0], *self._tensors()], [outputs[1], *after])))
+        return lambda: rows
+
+    def _tensors(self) -> list[Tensor]:
+        """Without the scratch slot and page, where padding rows race."""
+        memory = self._memory
+        return [state.values[1:] for state in memory.states] + [cache.pages[:, :, 1:] for cache in memory.caches]
+
+    def _state(self) -> list[Tensor]:
+        return [tensor.clone() for tensor in self._tensors()]
+
+    def _timed(self, stage: Stage, way: str, launch: Callable[[], Callable[[], Rows]]) -> list[Any]:
+        if self._cuda:
+            torch.cuda.synchronize()
+        started = time.perf_counter()
+        rows = list(launch()())
+        self.seconds[stage.name, way].append(time.perf_counter() - started)
+        return rows
+
+
+def _error(got: Tensor, expected: Tensor) -> float:
+    if torch.equal(got, expected):
+        return 0.0
+    if not got.is_floating_point():
+        return float("inf")
+    return float(((got - expected).abs().max() / expected.abs().max()).nan_to_num(float("inf")))
+
+
+def run(device: torch.device, weights: str) -> list[Row]:
+    limits = antiphon.Limits(sessions=CALLERS, context_tokens=256, reply_tokens=24)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", antiphon.NoiseWarning)
+        runtime = antiphon.Runtime("cascade", weights=weights, device=device, limits=limits)
+    with runtime:
+        engine = runtime._engine
+        twice = _Twice(engine.runner if device.type == "cuda" else Runner(device, rerun), engine.memory)
+        engine.runner, engine.scheduler.lookahead = twice, True
+        sessions = [runtime.open(seed=seed, temperature=1.0) for seed in range(CALLERS)]
+        for seed, session in enumerate(sessions):
+            session.send(np.random.default_rng(seed).uniform(-0.3, 0.3, 20_000))
+            session.send(None)
+        for session in sessions:
+            *_, done = session
+            if isinstance(done, antiphon.Done) and done.error:
+                raise done.error
+        names = [stage.name for stage in runtime._model.stages if stage.graphed]
+    return [
+        {
+            "weights": weights,
+            "stage": name,
+            "steps": len(twice.errors[name]),
+            "largest error": max(twice.errors[name], default=None),
+            **{f"{way}_ms": float(np.median(twice.seconds[name, way])) * 1e3 for way in ("eager", "graph")},
+            "passed": max(twice.errors[name], default=float("inf")) <= TOLERANCE,
+        }
+        for name in names
+    ]

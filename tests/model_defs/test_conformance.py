@@ -1,0 +1,154 @@
+"""What every model in the registry must do, on tiny weights in float32."""
+
+import numpy as np
+import pytest
+import torch
+from harness import (
+    COMMIT,
+    PATIENCE,
+    assert_same,
+    conversation,
+    held,
+    load,
+    read,
+    resources,
+    run,
+    run_together,
+    send,
+    wait_until_idle,
+    watching,
+)
+
+import antiphon
+from antiphon._runner import Runner, collate
+from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.registry import MODELS
+from antiphon.profiling.graph_check import rerun
+
+pytestmark = pytest.mark.parametrize("model", MODELS)
+
+
+@pytest.fixture
+def runtime(model):
+    with load(model, sessions=6) as runtime:
+        yield runtime
+
+
+def callers(runtime, count=5):
+    return [(conversation(runtime, variant), {"seed": variant}) for variant in range(count)]
+
+
+def test_the_harness_conversation_uses_every_stage_and_the_seed(runtime):
+    with watching(runtime) as waves:
+        result = run(runtime, *conversation(runtime))
+    assert {stage for stage, _ in waves} == set(runtime._model.stages)
+    assert len(result.ends) == 2
+    assert result.audio.std() > 0.01
+    assert np.isfinite(result.audio).all()
+    with pytest.raises(AssertionError):
+        assert_same(result, run(runtime, *conversation(runtime), seed=1))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_streamed_equals_whole(runtime, seed):
+    rng, script = np.random.default_rng(seed), conversation(runtime, seed)
+    with runtime.open(seed=0) as session:
+        for piece in script:
+            if piece is COMMIT:
+                session.commit()
+                continue
+            cuts = [0, *np.sort(rng.integers(0, len(piece), 9)), len(piece)]
+            for start, end in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+                session.send(piece[start:end])
+                if rng.random() < 0.5:
+                    wait_until_idle(runtime)
+        session.send(None)
+        assert_same(read(session), run(runtime, *script))
+
+
+def test_batched_equals_alone(runtime):
+    with watching(runtime) as waves:
+        together = run_together(runtime, callers(runtime))
+    assert max(len(slots) for _, slots in waves) > 1
+    for result, (script, settings) in zip(together, callers(runtime), strict=True):
+        assert_same(result, run(runtime, *script, **settings))
+
+
+@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "padded to buckets"])
+def test_lookahead_on_equals_lookahead_off(runtime, graphs):
+    plain = run_together(runtime, callers(runtime))
+    runtime._engine.scheduler.lookahead = True
+    if graphs:
+        runner = runtime._engine.runner = Runner(torch.device("cpu"), rerun)
+        with torch.inference_mode():
+            runner.warm_up(runtime._model.stages, runtime.limits.sessions)
+        captured = len(runner.graphs)
+    for one, other in zip(plain, run_together(runtime, callers(runtime)), strict=True):
+        assert_same(one, other)
+    assert not graphs or len(runner.graphs) == captured > 0
+
+
+def test_a_reused_slot_equals_a_fresh_one(model):
+    with load(model, sessions=1) as runtime:
+        fresh = run(runtime, *conversation(runtime))
+        for stage in runtime._model.stages:  # each caller leaves the slot in the middle of a different stage
+            with runtime.open(seed=9) as session, held(runtime, stage.name) as reached:
+                send(session, [*conversation(runtime, 3), None])
+                assert reached.wait(PATIENCE)
+                session._ask_to_close()
+            assert_same(fresh, run(runtime, *conversation(runtime)))
+
+
+def test_a_step_leaves_every_other_slot_untouched(runtime):
+    memory, saved, checked = runtime._engine.memory, [], []
+
+    def others(slots):
+        rest = [slot for slot in range(1, memory.sessions + 1) if slot not in slots]
+        tensors = [state.values[rest] for state in memory.states]
+        for cache in memory.caches:
+            pages = cache.table[rest].unique()
+            tensors.append(cache.pages[:, :, pages[pages > 0]])
+        return tensors
+
+    def after(stage, slots):
+        checked.append((stage.name, all(map(torch.equal, saved.pop(), others(slots)))))
+
+    runtime._engine.scheduler.lookahead = True
+    with watching(runtime, lambda stage, slots: saved.append(others(slots)), after):
+        run_together(runtime, callers(runtime, 3))
+    assert set(checked) == {(stage.name, True) for stage in runtime._model.stages}
+
+
+@pytest.mark.parametrize("ending", ["sentinel", "close", "max_seconds", "cancel", "error", "runtime closed"])
+def test_every_ending_frees_every_slot_and_page(runtime, ending):
+    def fail(stage, slots):
+        if ending == "error" and stage is runtime._model.stages[-1]:
+            raise ZeroDivisionError
+
+    before = resources(runtime)
+    with watching(runtime, fail):
+        session = runtime.open(seed=0, max_seconds=0.1 if ending == "max_seconds" else None, text="Hello to you. And")
+        assert resources(runtime) != before
+        first = read(session, antiphon.Audio)
+        if ending in ("close", "runtime closed"):
+            (session if ending == "close" else runtime).close()
+        else:
+            session.cancel() if ending == "cancel" else None
+            session.send(None)
+        done = (first if first.of(antiphon.Done) else read(session)).done
+    expected = {"close": "closed", "runtime closed": "closed", "max_seconds": "max_seconds", "error": "error"}
+    assert done.reason in ([expected[ending]] if ending in expected else ["complete", "capped"])
+    assert resources(runtime) == before
+    assert session.receive() is None
+
+
+def test_every_stage_runs_on_meta_tensors_at_full_size(model):
+    setup = Setup("random", Precision.FLOAT32, antiphon.Limits(sessions=2), Memory(2, torch.device("meta")))
+    for stage in MODELS[model](setup).stages:
+        for example in stage.examples():
+            columns = [torch.from_numpy(column).to("meta") for column in collate(stage, [1, 2], [example] * 2)]
+            outputs = stage.forward(*columns, **({"counts": (len(example[0]),) * 2} if stage.packed else {}))
+            for output in outputs if isinstance(outputs, tuple) else [outputs]:
+                assert output.is_meta
+                assert len(output) == 2

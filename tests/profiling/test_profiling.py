@@ -1,0 +1,60 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from antiphon._cli import main
+from antiphon.profiling import graph_check, host_bench
+from antiphon.profiling.tables import markdown
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_a_missing_figure_is_never_a_pass():
+    table = markdown([{"peer_ms": None, "met": False}, {"other": 1234.5}])
+    assert table.split("\n\n")[0].splitlines()[-1] == "| not measured | NO  |"
+    assert "1,234" in table
+
+
+def test_the_host_benchmark_reports_each_size(capsys, monkeypatch):
+    monkeypatch.setattr(host_bench, "SESSIONS", (4, 300))
+    assert main(["bench", "host", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [(row["sessions"], row["tick_ms"] > 0) for row in rows] == [(4, True), (300, True)]
+
+
+def test_the_graph_check_catches_a_replay_that_does_nothing(monkeypatch):
+    def stale(forward):
+        output = forward()
+        return lambda: output
+
+    original = graph_check.rerun
+    monkeypatch.setattr(graph_check, "rerun", lambda f: (stale if "vocoder" in f.__self__._stage.name else original)(f))
+    passed = {row["stage"]: row["passed"] for row in graph_check.run(torch.device("cpu"), "tiny")}
+    assert passed == {"vad": True, "ear": True, "thinker": True, "voice.vocoder": False}
+
+
+def test_the_gpu_check_runs_from_a_plain_copy_and_writes_one_report(tmp_path):
+    for name in ("runtime", "kernels", "model_defs", "profiling", "scheduler"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    with open(tmp_path / "profiling" / "tables.py", "a") as file:
+        file.write("print('from the copy')")
+    subprocess.run([sys.executable, "profiling/gpu_check.py", "--only", "graphs"], cwd=tmp_path, check=True)
+    report = (tmp_path / "build" / "gpu-check" / "report.md").read_text()
+    assert "## graphs: done" in report
+    assert "## kernels: not run" in report
+    assert "from the copy" in report
+    assert ("NO GPU" in report) != torch.cuda.is_available()
+
+
+@pytest.mark.full
+def test_the_voice_benchmark_measures_both_sides():
+    from antiphon.profiling import voice_bench
+
+    rows = [row for row in voice_bench.run(torch.device("cpu"), rounds=1, turns=4) if "peer" in row]
+    assert len(rows) == 5
+    assert all(row["ours"] > 0 and row["peer"] > 0 for row in rows)

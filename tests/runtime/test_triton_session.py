@@ -1,0 +1,44 @@
+"""Whole tiny sessions through the Triton kernels and vLLM's paged attention, against the torch path on the CPU."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import assert_same, load, run_together, sound
+
+from antiphon.kernels import backends
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def converse(device):
+    with load("cascade", device=device, sessions=2, reply_tokens=7, context_tokens=128) as runtime:
+        runtime._engine.scheduler.lookahead = True
+        settings = {"instructions": "Be brief, and be kind.", "temperature": 0.8, "repetition_penalty": 1.2}
+        return run_together(runtime, [([sound(0.5)], settings), (["Hi"], settings | {"seed": 1})])
+
+
+@pytest.fixture
+def torch_path(tmp_path):
+    script = f"import pickle, {Path(__file__).stem} as t; pickle.dump(t.converse('cpu'), open('out', 'wb'))"
+    paths = [Path(__file__).parent, Path(__file__).parents[1] / "support", os.environ.get("PYTHONPATH", "")]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+    return pickle.loads((tmp_path / "out").read_bytes())
+
+
+def test_a_session_on_the_kernels_equals_the_torch_path(torch_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    in_use = backends(torch.device(DEVICE), torch.float32)
+    assert all("triton" in backend for backend in in_use.values())
+    assert "vllm" in in_use["paged_attention"]
+    results = converse(DEVICE)
+    assert results[0].heard
+    for result, expected in zip(results, torch_path, strict=True):
+        assert result.done.error is None
+        assert len(result.audio)
+        assert_same(result, expected, tolerance=1e-4 if DEVICE == "cpu" else 1e-3)

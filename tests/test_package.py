@@ -1,0 +1,68 @@
+"""The package as a user installs it."""
+
+import json
+import os
+import re
+import site
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import antiphon
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = ("runtime", "kernels", "model_defs", "profiling", "scheduler")
+
+
+def test_every_folder_of_source_is_packaged():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    folders = {path.parent.relative_to(ROOT) for name in FOLDERS for path in (ROOT / name).rglob("*.py")}
+    names = {".".join(["antiphon", *(part for part in folder.parts if part != "runtime")]) for folder in folders}
+    assert names == set(project["tool"]["setuptools"]["packages"])
+    assert project["project"]["version"] == antiphon.__version__
+
+
+def test_every_public_name_exists_and_is_in_the_manual():
+    manual = (ROOT / "docs" / "api.md").read_text()
+    for name in antiphon.__all__:
+        assert getattr(antiphon, name).__name__ == name
+        assert re.search(rf"\b{name}\b", manual), name
+
+
+def test_tiny_weights_need_only_what_a_bare_gpu_machine_has(tmp_path):
+    absent = "av huggingface_hub nvtx onnx onnxruntime piper silero_vad sounddevice soundfile soxr triton".split()
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({absent}))
+import antiphon, numpy
+with antiphon.Runtime(weights="tiny", device="cpu") as runtime, runtime.open(seed=0) as session:
+    session.send(numpy.full(9000, 0.1))
+    session.send(None)
+    print(*(type(event).__name__ for event in session), session.done.error)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split()
+    assert {"Heard", "Audio", "Done", "None"} <= set(printed)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_talk_works_outside_the_checkout(route, tmp_path):
+    """Of the last commit. The new environment borrows this one's libraries, but not its editable antiphon."""
+
+    def call(*command):
+        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}, text=True)
+
+    call(sys.executable, "-m", "venv", "env")
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "libraries.pth").write_text(site.getsitepackages()[0])
+    source = f"git+{ROOT.as_uri()}"
+    if route == "wheel":
+        call("git", "clone", "--quiet", str(ROOT), "clone")
+        call(sys.executable, "-m", "build", "--outdir", ".", "clone")
+        source = str(next(tmp_path.glob("*.whl")))
+    call("env/bin/pip", "install", "--quiet", "--no-deps", "--ignore-installed", source)
+    assert call("env/bin/python", "-c", "import antiphon.kernels as k; print(k.__file__)").startswith(str(tmp_path))
+    call("env/bin/antiphon", "say", "What is the capital of France?", "-o", "question.wav", "--seed", "0")
+    assert "Paris" in json.loads(call("env/bin/antiphon", "talk", "question.wav", "--json", "--seed", "0"))["reply"]
