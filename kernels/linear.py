@@ -1,29 +1,52 @@
 """A matrix product by a fixed weight, in the weight's dtype or in int8. A row never depends on its neighbours."""
 
+import math
 import warnings
 from functools import cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 _ZERO = 128  # activations are unsigned bytes around this
 _WEIGHT_STEPS = 63  # x86 without VNNI adds two byte products in 16 bits, and 2 * 255 * 64 is the most that fits
+_SPREAD = 64  # channels
 
 
 class Linear:
+    """Before rounding, int8 turns both operands by the same Hadamard matrix.
+
+    That leaves their product as it is, and spreads the few huge channels that would otherwise set the step for all.
+    """
+
     def __init__(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> None:
         self._bias = bias
         self._weight = None if int8 else weight
-        self._packed = _pack(weight) if int8 else None
+        if int8:
+            self._turn = _hadamard(math.gcd(weight.shape[1], _SPREAD))
+            self._packed = _pack(self._turned(weight))
+            # `.op` leaves out a Python wrapper that searches the arguments on every call.
+            self._product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default.op
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._weight is not None:
             return F.linear(x, self._weight, self._bias)
-        # fbgemm takes one scale for the whole batch, so each row is brought to that scale first.
-        peaks = x.abs().amax(-1, keepdim=True).clamp_min_(1e-20)
-        y: Tensor = _product()(x / peaks, 1 / 127, _ZERO, self._packed)
-        return y.mul_(peaks) if self._bias is None else torch.addcmul(self._bias, y, peaks)
+        # fbgemm takes one scale for the whole batch, so each row is brought to that scale first. That is done in
+        # numpy, whose calls cost a fraction of torch's once the weights have been through the processor's caches.
+        x = self._turned(x)
+        rows = x.numpy()
+        peaks = np.maximum.reduce(np.abs(rows), -1, keepdims=True, initial=1e-20)
+        rows /= peaks
+        y: Tensor = self._product(x, 1 / 127, _ZERO, self._packed)
+        rows = y.numpy()
+        rows *= peaks
+        if self._bias is not None:
+            rows += self._bias.numpy()
+        return y
+
+    def _turned(self, x: Tensor) -> Tensor:
+        return x.reshape(-1, self._turn.shape[0]).mm(self._turn).view(x.shape)
 
 
 @cache
@@ -37,9 +60,11 @@ def int8_available() -> bool:
 
 
 @cache
-def _product() -> torch._ops.OpOverload:
-    product: torch._ops.OpOverload = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
-    return product
+def _hadamard(size: int) -> Tensor:
+    """Orthonormal. `size` is a power of two."""
+    if size == 1:
+        return torch.ones(1, 1)
+    return torch.kron(torch.tensor([[1, 1], [1, -1]]) * 0.5**0.5, _hadamard(size // 2))
 
 
 def _pack(weight: Tensor) -> object:
@@ -47,5 +72,6 @@ def _pack(weight: Tensor) -> object:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # quantized tensors are deprecated, and still the only way to reach fbgemm
         zeros = torch.zeros(len(weight), dtype=torch.int64)
-        quantized = torch.quantize_per_channel(weight, scales.double(), zeros, 0, torch.qint8)
+        steps = weight.div_(scales[:, None]).round_().to(torch.int8)
+        quantized = torch._make_per_channel_quantized_tensor(steps, scales.double(), zeros, 0)
         return torch.ops.quantized.linear_prepack(quantized, None)

@@ -117,7 +117,4 @@ class PagedKV:
         return self._memory.upload([0, *np.cumsum(counts).tolist()])
 
     def _layout(self, slots: Tensor, lengths: Tensor, starts: Tensor, counts: tuple[int, ...]) -> PageLayout:
-        table = self.table[slots]
-        if table.is_cpu:  # reading a length costs nothing here, and torch's attention gathers every page it is given
-            table = table[:, : pages_for(int(lengths.max()))].contiguous()
-        return PageLayout(table, lengths.int(), starts.int(), counts)
+        return PageLayout(self.table[slots], lengths.int(), starts.int(), counts)

@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 
 from antiphon._checks import check_flag, check_number, check_text
+from antiphon._cpu import dismiss_workers, keep_freed_memory
 from antiphon._devices import check_backends, choose_device, choose_precision
 from antiphon._engine import Engine
 from antiphon._runner import Runner, cuda_capture
@@ -78,6 +79,9 @@ class Runtime:
             runner = Runner(where, cuda_capture() if cuda else None)
             if cuda:
                 runner.warm_up(self._model.stages, sessions)
+            else:
+                keep_freed_memory()
+                dismiss_workers()
         # A CPU runs a step to its end before launch returns, so there a lookahead could only waste one.
         self._engine = Engine(Scheduler(self._limits, lookahead=cuda), runner, memory)
         self._engine.start()
@@ -125,7 +129,10 @@ class Runtime:
             check_text("text", text, self._limits.input_characters)
         if on_finish is not None and not callable(on_finish):
             raise InvalidInput(f"on_finish must be callable, not {type(on_finish).__name__}")
-        session = Session(self, self._engine, self._model.plan(options), on_finish)
+        plan = self._model.plan(options)
+        if voice is not None:  # it may have been loaded just now
+            dismiss_workers()
+        session = Session(self, self._engine, plan, on_finish)
         if text and text.strip():
             session._send_text(text, whole_turn=True)
         return session

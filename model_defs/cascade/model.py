@@ -25,7 +25,7 @@ from antiphon.scheduler.pages import pages_for
 from antiphon.scheduler.session import Kind, Plan, Session
 
 PARTS = {"ear": "openai/whisper-base", "thinker": "HuggingFaceTB/SmolLM2-360M-Instruct", "voice": HUB_VOICES}
-INSTRUCTIONS = "You are a helpful voice assistant. Answer in one or two short, plain sentences."
+INSTRUCTIONS = "You are a friendly voice assistant. Reply to the user with one short sentence of at most fifteen words."
 SAMPLING = Sampling(temperature=0.2, top_k=50, top_p=0.9, repetition_penalty=1.0)
 CALL_TOKENS_PER_SECOND = 12  # both sides talking fast, with the template's tokens
 

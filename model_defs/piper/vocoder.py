@@ -12,7 +12,7 @@ from antiphon.model_defs.piper.config import VoiceConfig
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.weights import Weights
 
-CHUNK_FRAMES = (16, 32, 64)
+CHUNK_FRAMES = (16, 32, 64, 128)
 _SLOPE = 0.1
 
 Place = tuple[Tensor, Tensor, Tensor]  # per row: the slot, the chunk's first frame in its phrase, the phrase's frames
@@ -29,7 +29,7 @@ class Vocoder(Stage):
 
     def __init__(self, c: VoiceConfig, weights: Weights, setup: Setup) -> None:
         memory, weights, width = setup.memory, weights / "dec", c.vocoder_width
-        self.max_batch = 2 * setup.heavy_batch
+        self.max_batch = setup.heavy_batch
         self._width = c.width
         self._first = _Conv(memory, pack_conv(*weights.affine("conv_pre", width, c.width, 7)), rate=1, lag=0)
         self._levels: list[tuple[_Conv, list[_Branch]]] = []

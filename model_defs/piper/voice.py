@@ -16,7 +16,7 @@ from antiphon.model_defs.weights import Weights
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Session
 
-RAMP_FRAMES = (32, 32)  # a response's first chunks are short, so that it starts sooner
+RAMP_FRAMES = (32, 32, 64)  # a response's first chunks are short, so that it starts sooner
 FLOW_FRAMES = 512  # the most in one call, which bounds how long it keeps other sessions waiting
 PAD_TO = 16  # calls of one length can share a batch
 

@@ -142,8 +142,8 @@ def test_a_short_window_that_loops_is_heard_again_in_a_whole_one(ear, shared, mo
         ("a.webm", 48_000, 1, "libopus"),
     ],
 )
-def test_every_format_gives_the_same_words(ear, question, tmp_path, name, rate, channels, encoding):
-    samples, path = soxr.resample(question, 16_000, rate), tmp_path / name
+def test_every_format_gives_the_same_words(ear, shared, tmp_path, name, rate, channels, encoding):
+    samples, path = soxr.resample(recording(shared / "speech" / LAMP), 16_000, rate), tmp_path / name
     if encoding.isupper():
         soundfile.write(path, np.tile(samples[:, None], channels), rate, encoding)
     else:
@@ -152,7 +152,7 @@ def test_every_format_gives_the_same_words(ear, question, tmp_path, name, rate, 
             frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
             frame.rate = rate
             container.mux([*stream.encode(frame), *stream.encode()])
-    assert words(run(ear, *read_audio(path), audio=False).heard) == "what is the capital of france"
+    assert words(run(ear, *read_audio(path), audio=False).heard) == "would you please turn on the living room lamp"
 
 
 def test_a_spoken_question_gets_an_intelligible_answer_and_is_remembered(cascade, question):

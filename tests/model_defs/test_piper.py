@@ -65,7 +65,8 @@ def test_speech_is_as_intelligible_as_pipers_own(piper, shared):
 
 def test_a_price_cut_at_its_dot(piper):
     result = run(piper, "It costs $4.", "75 in total.")
-    assert_same(result, run(piper, "It costs four dollars seventy-five in total."), tolerance=0)
+    assert_same(result, run(piper, "It costs $4.75 in total."), tolerance=0)
+    assert "four dollars seventy five in" in words(said(result))
 
 
 def test_a_character_at_a_time(piper):
