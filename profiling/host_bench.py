@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from antiphon._engine import Engine
+from antiphon._process import short_collections
 from antiphon._runner import Runner
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.stage import Stage
@@ -28,11 +29,16 @@ class _Empty(Stage):
         return tokens
 
 
-def run(device: torch.device, ticks: int = 200) -> list[Row]:
+@short_collections()
+def run(device: torch.device, rounds: int = 10, ticks: int = 30) -> list[Row]:
     """The host's part is the same on any device. Callers' reading is outside the timed part, as it is their work."""
     rows = []
-    for sessions in SESSIONS:
-        times = sorted(_tick_times(sessions, ticks))
+    measured: dict[int, list[float]] = {sessions: [] for sessions in SESSIONS}
+    for _ in range(rounds):  # the sizes take turns, so that a busy spell of the machine falls on all of them
+        for sessions, times in measured.items():
+            times += _tick_times(sessions, ticks)
+    for sessions, times in measured.items():
+        times.sort()
         median = statistics.median(times)
         rows.append(
             {

@@ -14,6 +14,7 @@ from typing import NamedTuple, cast
 
 import torch
 
+from antiphon._process import short_collections
 from antiphon._runner import Rows, Runner
 from antiphon._tracing import nvtx_range
 from antiphon.model_defs.memory import Memory
@@ -115,7 +116,8 @@ class Engine:
         self.memory.follow(fresh)
         try:
             with nvtx_range(stage.name):
-                result = self.runner.launch(stage, [call.slot for call in wave], [call.inputs for call in wave])
+                slots = [call.task.session.slot for call in wave]
+                result = self.runner.launch(stage, slots, [call.inputs for call in wave])
         except Exception as error:
             with self.lock:
                 self.scheduler.fail(wave, error)
@@ -142,7 +144,8 @@ class Engine:
         reason, failure = Reason.CLOSED, None
         device = self.memory.device
         try:
-            with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+            with short_collections(), torch.inference_mode(), on_device:
                 while not self._stopping:
                     with nvtx_range("step"):
                         busy = self.step()

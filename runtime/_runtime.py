@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 
 from antiphon._checks import check_flag, check_number, check_text
-from antiphon._cpu import dismiss_workers, keep_freed_memory
+from antiphon._process import dismiss_workers, keep_freed_memory
 from antiphon._devices import check_backends, choose_device, choose_precision
 from antiphon._engine import Engine
 from antiphon._runner import Runner, cuda_capture

@@ -11,7 +11,7 @@ from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.pages import SCRATCH
 from antiphon.scheduler.session import Plan, Session
 from antiphon.scheduler.tasks import Call, Repeat, Task
-from antiphon.scheduler.waves import NO_DEADLINE, Waves
+from antiphon.scheduler.waves import Waves
 
 LAG_CHECK_SECONDS = 0.25
 
@@ -78,18 +78,18 @@ class Scheduler:
         self._advance(now)
         for call, row in zip(wave, rows, strict=False):  # padding rows follow the real ones
             task = call.task
-            if isinstance(call, Repeat):
+            if type(call) is Repeat:
                 call.in_flight -= 1
                 if call.stopped or task.done:  # a discarded lookahead
                     continue
                 value, call.stopped = row
                 call.results.append(value)
                 if call.stopped:
-                    call.withdraw()
+                    call.queued = False
             if task.waits_for is call:
                 self._resume(task, row)
-                if task.session.parked or task.session.ending:
-                    self._settle(task.session)
+                if (session := task.session).parked or session.ending:
+                    self._settle(session)
 
     def fail(self, wave: list[Call], error: Exception) -> None:
         """A stage raised: the sessions in that batch end, and no others."""
@@ -143,29 +143,19 @@ class Scheduler:
                 if task is session.root:
                     session.end(session.reason)
                 return
-            if not isinstance(wanted, Call):
-                session.parked[task] = wanted
-                return
-            wanted.task = task
-            if isinstance(wanted, Repeat):
+            if type(wanted) is Call:
+                self._waves.add(wanted, self._now)
+            elif type(wanted) is Repeat:
                 self._queue_step(wanted)
             else:
-                self._queue(wanted)
+                session.parked[task] = wanted
         except Exception as error:
             self._abort(session, error)
 
     def _queue_step(self, repeat: Repeat) -> None:
-        if repeat.lane is None and repeat.in_flight + len(repeat.results) <= self.lookahead:  # one step deep
+        if not repeat.queued and repeat.in_flight + len(repeat.results) <= self.lookahead:  # one step deep
             repeat.task.ahead = repeat
-            self._queue(repeat)
-
-    def _queue(self, call: Call) -> None:
-        session = call.task.session
-        if not session.live:
-            call.due = self._now + NO_DEADLINE
-        else:  # listening is always due, or barge-in would wait behind the answer it interrupts
-            call.due = session.deadline if call.task.request else self._now
-        self._waves.add(call)
+            self._waves.add(repeat, self._now)
 
     def _abort(self, session: Session, error: Exception) -> None:
         if not isinstance(error, AntiphonError):

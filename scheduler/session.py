@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Generator, Mapping, Sized
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -17,6 +18,7 @@ from antiphon.scheduler.pages import PagePool, PageTable
 from antiphon.scheduler.tasks import Call, Condition, Repeat, Schedulable, Task, Work
 
 FIRST_AUDIO_SECONDS = 1.0  # a response that has not begun ranks with one that has this much left to play
+_EPSILON = 1e-7  # seconds: more than rounding, and less than a sample
 
 
 class Kind(Enum):
@@ -53,13 +55,13 @@ class Session:
         self.deadline = 0.0  # when its playback needs more audio
         self.paused = False  # its output buffer is full
         self.parked: dict[Task, Condition] = {}
-        self.running: Task = Task(self, self._converse(), None)
-        self.root = self.running
-        self.parked[self.root] = lambda: True
         self._dry_at = 0.0
+        self._max_seconds = plan.max_seconds or math.inf
         self._received_samples = 0
         self._last_read: Request | None = None
         self._may_cancel = True
+        self.root = self.running = Task(self, plan.converse(self), None)
+        self.parked[self.root] = lambda: True
 
     # The caller's side. After each of these, the scheduler must be told with `touch`.
 
@@ -114,16 +116,13 @@ class Session:
 
     # The model's side.
 
-    async def _converse(self) -> None:
-        await self.plan.converse(self)
-
     def call(self, stage: Schedulable, *inputs: Any) -> Call:
         """Await it for this session's row of the stage's outputs."""
-        return Call(stage, self.slot, inputs)
+        return Call(stage, self.running, inputs)
 
     def repeat(self, stage: Schedulable, first: tuple[Any, bool] | None = None) -> Repeat:
         """Iterate it, to its end, for the values of a stage that returns (value, stop), after a prefill's `first`."""
-        repeat = Repeat(stage, self.slot)
+        repeat = Repeat(stage, self.running)
         if first:
             value, repeat.stopped = first
             repeat.results.append(value)
@@ -195,21 +194,21 @@ class Session:
 
     async def speak(self, samples: Samples, rate: int) -> None:
         """Sends audio, waiting for room."""
-        output, most = self.output, self.plan.max_seconds
-        while len(samples) > output.largest_chunk:
-            await self.speak(samples[: output.largest_chunk], rate)
-            samples = samples[output.largest_chunk :]
-        if not output.fits(samples.nbytes):
-            await self._room_for(samples.nbytes)
-        if most is not None and len(samples) > (room := round((most - output.generated_seconds) * rate)):
-            samples = samples[:room]
+        output, count = self.output, len(samples)
+        seconds = count / rate
+        if count > output.largest_chunk:
+            for start in range(0, count, output.largest_chunk):
+                await self.speak(samples[start : start + output.largest_chunk], rate)
+        elif output.generated_seconds + seconds > self._max_seconds + _EPSILON:
+            await self.speak(samples[: int((self._max_seconds + _EPSILON / 2 - output.generated_seconds) * rate)], rate)
             self.end(Reason.MAX_SECONDS)
-        if count := len(samples):
-            output.push(Audio(samples, rate), self.running.request, samples.nbytes)
-            output.generated_seconds += count / rate
-            self.deadline = self._dry_at = max(self._dry_at, self.now) + count / rate
-        if self.ending:
             await self.until(lambda: False)
+        elif count:
+            if not output.fits(4 * count):
+                await self._room_for(4 * count)
+            output.push(Audio(samples, rate), self.running.request, 4 * count)
+            output.generated_seconds += seconds
+            self.deadline = self._dry_at = (self._dry_at if self._dry_at > self.now else self.now) + seconds
 
     async def _room_for(self, size: int) -> None:
         try:

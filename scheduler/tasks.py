@@ -26,23 +26,16 @@ class Schedulable(Protocol):
 class Call:
     """One row of a coming batch."""
 
-    __slots__ = ("due", "inputs", "lane", "slot", "stage", "task")
-    due: float
-    task: Task
+    __slots__ = ("inputs", "queued", "stage", "task")
 
-    def __init__(self, stage: Schedulable, slot: int, inputs: tuple[Any, ...]) -> None:
+    def __init__(self, stage: Schedulable, task: Task, inputs: tuple[Any, ...]) -> None:
         self.stage = stage
-        self.slot = slot
+        self.task = task
         self.inputs = inputs
-        self.lane: dict[Call, None] | None = None  # where it waits, until it is launched
+        self.queued = False  # until it is launched or withdrawn
 
     def __await__(self) -> Generator[Call, Any, Any]:
         return (yield self)
-
-    def withdraw(self) -> None:
-        if self.lane is not None:
-            del self.lane[self]
-            self.lane = None
 
 
 class Repeat(Call):
@@ -50,8 +43,8 @@ class Repeat(Call):
 
     __slots__ = ("in_flight", "results", "stopped")
 
-    def __init__(self, stage: Schedulable, slot: int) -> None:
-        super().__init__(stage, slot, ())
+    def __init__(self, stage: Schedulable, task: Task) -> None:
+        super().__init__(stage, task, ())
         self.results: deque[Any] = deque()
         self.in_flight = 0
         self.stopped = False
@@ -90,7 +83,7 @@ class Task:
         self.done = True
         for call in (self.waits_for, self.ahead):
             if isinstance(call, Call):
-                call.withdraw()
+                call.queued = False
         self.waits_for = self.ahead = None
         self.session.parked.pop(self, None)
         with ExitStack() as unwinding:  # goes on to the rest if one of them raises

@@ -33,7 +33,19 @@ def test_every_public_name_exists_and_is_in_the_manual():
 
 
 def test_tiny_weights_need_only_what_a_bare_gpu_machine_has(tmp_path):
-    absent = "av huggingface_hub nvtx onnx onnxruntime piper silero_vad sounddevice soundfile soxr triton".split()
+    absent = [
+        "av",
+        "huggingface_hub",
+        "nvtx",
+        "onnx",
+        "onnxruntime",
+        "piper",
+        "silero_vad",
+        "sounddevice",
+        "soundfile",
+        "soxr",
+        "triton",
+    ]
     script = f"""
 import sys
 sys.modules.update(dict.fromkeys({absent}))

@@ -262,7 +262,7 @@ def test_10_played_is_clamped_to_sent_and_sent_to_generated(piper):
 
 @pytest.mark.parametrize("share", [0.0, 0.6, 1.0])
 def test_10_barge_in_cuts_the_history_to_what_was_played(cascade, prompts, monkeypatch, share):
-    words = iter("aaa bbb ccc ddd. eee fff ggg hhh. iii jjj".split(" "))
+    words = iter(["aaa", "bbb", "ccc", "ddd.", "eee", "fff", "ggg", "hhh.", "iii", "jjj"])
     monkeypatch.setattr(cascade._model.thinker.format, "decoder", lambda: lambda token: next(words, "") + " ")
     with cascade.open(seed=0, live=True, text="Go on") as session:
         answer = read(session, ResponseEnd)

@@ -48,7 +48,7 @@ def test_every_session_reads_back_what_it_wrote(seed):
     rng, pool = random.Random(seed), PagePool("cache", 9)
     device = {page: [None] * PAGE_TOKENS for page in range(1, 10)}
     tables = {slot: PageTable(pool, slot, 3) for slot in (1, 2, 3)}
-    contents, device_tables, prefixes = {slot: () for slot in tables}, {}, []
+    contents, device_tables, prefixes = dict.fromkeys(tables, ()), {}, []
 
     def follow():
         for source, target in pool.copies:

@@ -81,7 +81,7 @@ class World:
         wave = self.scheduler.next_wave(self.now, previous and previous[0])
         self._flight = (wave, [self._run(call) for call in wave]) if wave else None
         if wave:
-            self.log.append((wave[0].stage.name, [call.slot for call in wave]))
+            self.log.append((wave[0].stage.name, [call.task.session.slot for call in wave]))
             self.now += wave[0].stage.seconds
         if previous:
             self.scheduler.complete(*previous, self.now)
@@ -101,9 +101,9 @@ class World:
 
     def _run(self, call):
         if call.stage is self.load:
-            self._codes[call.slot] = [ord(character) for character in call.inputs[0]]
+            self._codes[call.task.session.slot] = [ord(character) for character in call.inputs[0]]
         elif call.stage is self.talker:
-            codes = self._codes[call.slot]
+            codes = self._codes[call.task.session.slot]
             return (codes.pop(0), not codes) if codes else (-1, False)  # a row past its stop gives garbage
         elif call.stage is self.codec:
             return np.repeat(np.float32(call.inputs[0]), HOP)

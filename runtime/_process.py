@@ -1,11 +1,34 @@
-"""Two settings of the C runtime that matter when stages run on the CPU. Elsewhere than Linux they do nothing."""
+"""Settings of the whole process that the engine's speed depends on. Those of the C runtime are for Linux alone."""
 
 import ctypes
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _OMP_PAUSE_SOFT = 1
 _MIB = 2**20
+_YOUNG_OBJECTS = 20_000
+
+_thresholds: list[tuple[int, int, int]] = []  # a stack, so the last engine to stop restores the first
+
+
+@contextmanager
+def short_collections() -> Iterator[None]:
+    """Spares the engine Python's cycle collector.
+
+    A full collection that walks all of torch's objects stops every session for longer than a tick, and young ones
+    every 700 objects add half again to the host's time with a thousand sessions.
+    """
+    _thresholds.append(gc.get_threshold())
+    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        gc.set_threshold(*_thresholds.pop())
 
 
 def keep_freed_memory() -> None:
