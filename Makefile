@@ -42,7 +42,7 @@ bench: .venv/.test
 
 gpu-bundle: build/vllm
 
-build/vllm: pyproject.toml | .venv/.pip
+build/vllm: pyproject.toml profiling/vllm_bundle.py | .venv/.pip
 	$(BIN)/python profiling/vllm_bundle.py $@
 	touch $@
 

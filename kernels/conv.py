@@ -1,6 +1,8 @@
 """Streaming convolution for codecs, channels last, with each session's history kept in its slot."""
 
+import platform
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
 
-_ONEDNN = torch.backends.mkldnn.is_available()
+_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _BLOCK_STEPS = 128
 _COPY_BLOCK = 32
 _WINDOW_VARIES = ["slots_ptr", "start_ptr", "length_ptr", "rate", "lag", "steps", "history"]
@@ -28,6 +30,13 @@ class ConvWeight:
     def reach(self) -> int:
         """The steps of history it needs."""
         return (self.weight.shape[3] - 1) * self.dilation
+
+    @cached_property
+    def for_onednn(self) -> tuple[Any, ...]:
+        """The weight in oneDNN's own layout, which it would otherwise make on every call; the bias; the geometry."""
+        geometry = [0, 0], [1, 1], [1, self.dilation], 1  # padding, stride, dilation, groups
+        typical = [1, self.weight.shape[1], 1, self.reach + 1024]
+        return torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, typical), self.bias, *geometry
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
         bias = None if self.bias is None else self.bias.to(device, dtype)
@@ -175,19 +184,29 @@ def stream_conv_reference(
     read = window[:, : steps + conv.reach]
     if slope != 1:
         read = F.leaky_relu(read, slope, inplace=skip is None)
-    # As an image of height 1 the window is already channels last, the layout in which oneDNN is fastest.
-    image = read.unsqueeze(1).permute(0, 3, 1, 2)
-    if conv.dilation > 1 and x.is_cpu and x.dtype == torch.float32 and _ONEDNN:
-        # For a short chunk conv2d would pick a dilated kernel that takes over half as long again.
-        y = torch.mkldnn_convolution(image, conv.weight, conv.bias, (0, 0), (1, 1), (1, conv.dilation), 1)
+    skipped = None if skip is None else window[:, skip : skip + steps]
+    fast = _ONEDNN and x.is_cpu and x.dtype == torch.float32
+    if fast and skipped is not None and rows == 1 and slope != 1:  # `read` is a copy, so the sum can go in the window
+        y = skipped
+        torch.ops.mkldnn._convolution_pointwise_.binary(
+            _image(y), _image(read), *conv.for_onednn, "add", None, None, [], None
+        )
     else:
-        y = F.conv2d(image, conv.weight, conv.bias, dilation=(1, conv.dilation))
-    y = y.permute(0, 2, 3, 1).reshape(rows, steps * conv.stride, -1)
-    if skip is not None:
-        y += window[:, skip : skip + steps]
+        if fast:
+            y = torch.ops.mkldnn._convolution_pointwise(_image(read), *conv.for_onednn, "none", [], "")
+        else:
+            y = F.conv2d(_image(read), conv.weight, conv.bias, dilation=(1, conv.dilation))
+        y = y.permute(0, 2, 3, 1).reshape(rows, steps * conv.stride, -1)
+        if skipped is not None:
+            y += skipped
     if residual is not None:
         y += residual
     return y.tanh_() if tanh else y
+
+
+def _image(x: Tensor) -> Tensor:
+    """As an image of height 1, [B, T, C] is already channels last: the layout in which oneDNN is fastest."""
+    return x.unsqueeze(1).permute(0, 3, 1, 2)
 
 
 def stream_delay_reference(x: Tensor, state: Tensor, slots: Tensor) -> Tensor:

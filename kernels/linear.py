@@ -24,8 +24,9 @@ class Linear:
         self._bias = bias
         self._weight = None if int8 else weight
         if int8:
-            self._turn = _hadamard(math.gcd(weight.shape[1], _SPREAD))
-            self._packed = _pack(self._turned(weight))
+            turn = _hadamard(math.gcd(weight.shape[1], _SPREAD))
+            self._turn = turn.numpy()
+            self._packed = _pack((weight.reshape(-1, len(turn)) @ turn).view(weight.shape))
             # `.op` leaves out a Python wrapper that searches the arguments on every call.
             self._product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default.op
 
@@ -34,19 +35,17 @@ class Linear:
             return F.linear(x, self._weight, self._bias)
         # fbgemm takes one scale for the whole batch, so each row is brought to that scale first. That is done in
         # numpy, whose calls cost a fraction of torch's once the weights have been through the processor's caches.
-        x = self._turned(x)
         rows = x.numpy()
+        blocks = rows.reshape(*rows.shape[:-1], -1, len(self._turn))
+        rows = (blocks @ self._turn).reshape(rows.shape)  # a product per row, so its rounding is its own
         peaks = np.maximum.reduce(np.abs(rows), -1, keepdims=True, initial=1e-20)
         rows /= peaks
-        y: Tensor = self._product(x, 1 / 127, _ZERO, self._packed)
+        y: Tensor = self._product(torch.from_numpy(rows), 1 / 127, _ZERO, self._packed)
         rows = y.numpy()
         rows *= peaks
         if self._bias is not None:
             rows += self._bias.numpy()
         return y
-
-    def _turned(self, x: Tensor) -> Tensor:
-        return x.reshape(-1, self._turn.shape[0]).mm(self._turn).view(x.shape)
 
 
 @cache

@@ -27,6 +27,11 @@ class Span:
     layout: PageLayout
 
 
+def upload(values: object, device: torch.device) -> Tensor:
+    """Whole numbers from the host, without waiting for the device."""
+    return torch.tensor(values, dtype=torch.int64, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+
+
 class Memory:
     """Allocates all of a model's session state, so that the engine can reset a slot without knowing the model."""
 
@@ -49,15 +54,10 @@ class Memory:
         # numpy takes untouched pages from the OS, so capacity that is never used is never resident.
         return torch.from_numpy(np.zeros(int(np.prod(shape)) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
-    def upload(self, values: object) -> Tensor:
-        """Whole numbers from the host, without waiting for the device."""
-        tensor = torch.tensor(values, dtype=torch.int64, pin_memory=self.device.type == "cuda")
-        return tensor.to(self.device, non_blocking=True)
-
     def follow(self, fresh: dict[int, int]) -> None:
         """Brings the device in line with the scheduler: resets the `fresh` slots, and applies changes of pages."""
         if fresh:
-            slots, seeds = self.upload([list(fresh), list(fresh.values())])
+            slots, seeds = upload([list(fresh), list(fresh.values())], self.device)
             self.seeds[slots] = seeds
             for state in self.states:
                 if state.fill is not None:
@@ -78,7 +78,6 @@ class PagedKV:
         self.layers = list(zip(self.pages[0].unbind(), self.pages[1].unbind(), strict=True))
         self.table = memory.slot_state(self.session_pages, dtype=torch.int32, fill=None)
         self.lengths = memory.slot_state(dtype=torch.int64)
-        self._memory = memory
         memory.caches.append(self)
 
     def follow(self) -> None:
@@ -87,7 +86,7 @@ class PagedKV:
             if source != target:
                 self.pages[:, :, target] = self.pages[:, :, source]
         if pool.edits:
-            slots, places, pages = self._memory.upload([(*place, page) for place, page in pool.edits.items()]).T
+            slots, places, pages = upload([(*place, page) for place, page in pool.edits.items()], self.table.device).T
             self.table[slots, places] = pages.int()
         pool.copies.clear()
         pool.edits.clear()
@@ -114,7 +113,7 @@ class PagedKV:
     def _starts(self, counts: tuple[int, ...]) -> Tensor:
         if len(set(counts)) == 1:  # nothing to upload, so a graph can hold it
             return torch.arange(0, sum(counts) + 1, counts[0], device=self.table.device)
-        return self._memory.upload([0, *np.cumsum(counts).tolist()])
+        return upload([0, *np.cumsum(counts).tolist()], self.table.device)
 
     def _layout(self, slots: Tensor, lengths: Tensor, starts: Tensor, counts: tuple[int, ...]) -> PageLayout:
         return PageLayout(self.table[slots], lengths.int(), starts.int(), counts)

@@ -52,6 +52,7 @@ class Options:
     seed: int = 0
     live: bool = False
     max_seconds: float | None = None
+    text: str | None = None  # the runtime sends it; a model only makes room
     audio: bool = True
     instructions: str | None = None
     voice: str | None = None
@@ -63,7 +64,7 @@ class Options:
 
 class Model(ABC):
     kind: ClassVar[Kind]
-    settings: ClassVar[frozenset[str]]  # the options it takes, beyond seed, live and max_seconds
+    settings: ClassVar[frozenset[str]]  # the options it takes, beyond seed, live, max_seconds and text
     live_per_core: ClassVar[float]  # sets the default of `Limits.live_sessions` on a CPU
     input_rate: ClassVar[int] = 16_000
     output_rate: int

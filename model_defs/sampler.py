@@ -70,11 +70,12 @@ class Step(Stage):
 
     def __init__(self, sampler: Sampler, decode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
         self.name = sampler.name
+        self.stopped = sampler.stopped
         self._sampler = sampler
         self._decode = decode
 
     def forward(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         sampler = self._sampler
-        slots = slots * ~sampler.stopped[slots]  # a lookahead past the stop goes to scratch, and so changes nothing
+        slots = slots * ~self.stopped[slots]  # a lookahead past the stop goes to scratch, and so changes nothing
         logits, positions = self._decode(slots, sampler.tokens[slots])
         return sampler.choose(slots, logits, positions, sampler.banned)

@@ -17,7 +17,8 @@ class Stage(ABC):
     name: str
     max_batch = 256
     graphed = False  # it is called only with the shapes of `examples`, so each can be a CUDA graph
-    prefill = False  # long, eager work: it spends the tick's budget, one token per row of its first input
+    prefill = False  # long, eager work: it spends the tick's budget of tokens
+    rows_per_token = 1  # of its first input, in that budget
     packed = False  # first inputs are joined end to end, and `forward` gets their lengths as `counts=`
 
     @abstractmethod

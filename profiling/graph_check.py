@@ -13,6 +13,7 @@ from torch import Tensor
 import antiphon
 from antiphon._runner import Inputs, Rows, Runner, bucket
 from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.sampler import Step
 from antiphon.model_defs.stage import Stage
 from antiphon.profiling.tables import Row
 from antiphon.scheduler.pages import SCRATCH
@@ -39,27 +40,31 @@ class _Twice(Runner):
     def launch(self, stage: Stage, slots: list[int], inputs: Inputs) -> Callable[[], Rows]:
         if not stage.graphed:
             return self._graphs.launch(stage, slots, inputs)
-        before, padding = self._state(), bucket(len(slots)) - len(slots)
+        stopped = stage.stopped[slots].tolist() if isinstance(stage, Step) else [False] * len(slots)
+        before, padding = self._state(0), bucket(len(slots)) - len(slots)
         blank = tuple(value * 0 for value in inputs[0])
         eager = super().launch
         expected = self._timed(
             stage, "eager", lambda: eager(stage, slots + [SCRATCH] * padding, [*inputs] + [blank] * padding)
         )
-        after = self._state()
-        for tensor, saved in zip(self._tensors(), before, strict=True):
+        after = self._state(1)
+        for tensor, saved in zip(self._tensors(0), before, strict=True):
             tensor.copy_(saved)
         rows = self._timed(stage, "graph", lambda: self._graphs.launch(stage, slots, inputs))
-        outputs = [torch.tensor(np.array(side[: len(slots)], np.float64)) for side in (rows, expected)]
-        self.errors[stage.name].append(max(map(_error, [outputs[0], *self._tensors()], [outputs[1], *after])))
+        kept = [row for row in range(len(slots)) if not stopped[row]]  # a discarded lookahead's output is arbitrary
+        outputs = [torch.tensor(np.array(side, np.float64)[kept]) for side in (rows, expected)]
+        self.errors[stage.name].append(max(map(_error, [outputs[0], *self._tensors(1)], [outputs[1], *after])))
         return lambda: rows
 
-    def _tensors(self) -> list[Tensor]:
-        """Without the scratch slot and page, where padding rows race."""
+    def _tensors(self, first: int) -> list[Tensor]:
+        """From slot and page `first` on: scratch is restored, but not compared, as padding rows race there."""
         memory = self._memory
-        return [state.values[1:] for state in memory.states] + [cache.pages[:, :, 1:] for cache in memory.caches]
+        return [state.values[first:] for state in memory.states] + [
+            cache.pages[:, :, first:] for cache in memory.caches
+        ]
 
-    def _state(self) -> list[Tensor]:
-        return [tensor.clone() for tensor in self._tensors()]
+    def _state(self, first: int) -> list[Tensor]:
+        return [tensor.clone() for tensor in self._tensors(first)]
 
     def _timed(self, stage: Stage, way: str, launch: Callable[[], Callable[[], Rows]]) -> list[Any]:
         if self._cuda:

@@ -33,7 +33,7 @@ class Peer:
         self._tokenizer = AutoTokenizer.from_pretrained(PARTS["thinker"])
         self._system = self._tokens([{"role": "system", "content": INSTRUCTIONS}], reply=False)
         files = [Checkpoint(HUB_VOICES).file(hub_path(DEFAULT_VOICE) + suffix) for suffix in ("", ".json")]
-        self._voice = PiperVoice.load(*files)
+        self._voice = PiperVoice.load(files[0], files[1])
 
     def answer(self, question: Samples) -> Timing:
         """As far as its first sentence. The thinker is stopped there, so that Piper has every core."""

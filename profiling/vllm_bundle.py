@@ -12,6 +12,9 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+# Where it finds a card, vLLM loads its CUDA platform, which needs the compiled parts. The Triton kernel does not.
+_PLAIN_PLATFORM = "from .interface import UnspecifiedPlatform as CudaPlatform\n"
+
 
 def pinned_requirement(pyproject: Path) -> str:
     extra: list[str] = tomllib.loads(pyproject.read_text())["project"]["optional-dependencies"]["cuda"]
@@ -31,6 +34,7 @@ def unpack(wheel: Path, dest: Path) -> None:
     dest.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=dest.parent) as staging, zipfile.ZipFile(wheel) as archive:
         archive.extractall(Path(staging, "new"), [name for name in archive.namelist() if _wanted(name)])
+        Path(staging, "new", "vllm", "platforms", "cuda.py").write_text(_PLAIN_PLATFORM)
         if dest.exists():
             dest.rename(Path(staging, "old"))
         Path(staging, "new").rename(dest)

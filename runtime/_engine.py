@@ -25,6 +25,8 @@ from antiphon.scheduler.scheduler import Scheduler
 from antiphon.scheduler.session import Plan, Session
 from antiphon.scheduler.tasks import Call
 
+BREATH_SECONDS = 1e-4  # Python's locks are not fair: a caller gets in only if this thread really sleeps
+
 log = logging.getLogger("antiphon")
 
 
@@ -166,7 +168,7 @@ class Engine:
         seconds = 0.0
         if wait:
             with self.lock:
-                seconds = max(0.0, self.scheduler.wake_at() - time.monotonic())
+                seconds = max(BREATH_SECONDS, self.scheduler.wake_at() - time.monotonic())
         with suppress(Empty):
             while True:
                 if abandoned := self._mail.get(timeout=None if seconds == math.inf else seconds):

@@ -73,10 +73,9 @@ class _Step:
     def __init__(self, stage: Stage, columns: list[Tensor], device: torch.device, lengths: dict[str, Any]) -> None:
         self.inputs = _Layout(columns)
         self.inbox = torch.zeros(self.inputs.size, dtype=torch.uint8, device=device)  # zeros: every row is scratch
-        self.run: Callable[[], Tensor] = self._forward
         self._stage, self._lengths = stage, lengths
 
-    def _forward(self) -> Tensor:
+    def forward(self) -> Tensor:
         outputs = _as_tuple(self._stage.forward(*self.inputs.views(self.inbox), **self._lengths))
         self.outputs = _Layout(outputs)
         return self.outputs.pack(outputs, self.inbox.new_empty(self.outputs.size))
@@ -91,7 +90,7 @@ class Runner:
     """With no `capture`, stages are called directly on host tensors, which is the CPU's path."""
 
     def __init__(self, device: torch.device, capture: Capture | None) -> None:
-        self.graphs: dict[_Shape, _Step] = {}
+        self.graphs: dict[_Shape, tuple[_Step, Callable[[], Tensor]]] = {}
         self._device = device
         self._cuda = device.type == "cuda"
         self._capture = capture
@@ -114,13 +113,16 @@ class Runner:
             return lambda: _rows(outputs)
 
         shape = _Shape(stage, tuple(column.shape for column in columns))
-        step = self.graphs.get(shape) or _Step(stage, columns, self._device, lengths)
-        if graphed and self._capture and shape not in self.graphs:
-            step.run = self._capture(step.run)
-            self.graphs[shape] = step
+        if shape in self.graphs:
+            step, run = self.graphs[shape]
+        else:
+            step = _Step(stage, columns, self._device, lengths)
+            run = step.forward
+            if graphed and self._capture:
+                self.graphs[shape] = step, (run := self._capture(run))
         # torch's allocator reuses a pinned block only after its copy is done, so two steps can be in flight.
         step.inbox.copy_(step.inputs.pack(columns, self._pinned(step.inputs.size)), non_blocking=True)
-        outbox = step.run()
+        outbox = run()
         landed = self._pinned(len(outbox)).copy_(outbox, non_blocking=True)
         done = torch.cuda.current_stream().record_event() if self._cuda else None
 

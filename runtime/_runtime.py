@@ -13,9 +13,9 @@ from typing import Any, Self
 import torch
 
 from antiphon._checks import check_flag, check_number, check_text
-from antiphon._process import dismiss_workers, keep_freed_memory
 from antiphon._devices import check_backends, choose_device, choose_precision
 from antiphon._engine import Engine
+from antiphon._process import dismiss_workers, keep_freed_memory
 from antiphon._runner import Runner, cuda_capture
 from antiphon._session import Session
 from antiphon.model_defs.checkpoint import GENERATED
@@ -29,7 +29,7 @@ from antiphon.scheduler.scheduler import Scheduler
 Source = str | os.PathLike[str]
 
 DEFAULT_SESSIONS = {"cpu": 16, "cuda": 32}
-_EVERY_MODEL = {"seed", "live", "max_seconds"}
+_EVERY_MODEL = {"seed", "live", "max_seconds", "text"}
 
 
 class NoiseWarning(UserWarning):
@@ -113,6 +113,7 @@ class Runtime:
             seed=secrets.randbits(63) if seed is None else seed,
             live=live,
             max_seconds=max_seconds,
+            text=text,
             audio=audio,
             instructions=instructions,
             voice=voice,
@@ -125,8 +126,6 @@ class Runtime:
         given = {field.name for field in fields(options) if getattr(options, field.name) != field.default}
         if refused := (given | unknown.keys()) - self._model.settings - _EVERY_MODEL:
             raise Unsupported(f"{self._name} does not support the setting {', '.join(sorted(refused))}")
-        if text is not None:
-            check_text("text", text, self._limits.input_characters)
         if on_finish is not None and not callable(on_finish):
             raise InvalidInput(f"on_finish must be callable, not {type(on_finish).__name__}")
         plan = self._model.plan(options)
@@ -171,7 +170,7 @@ class Runtime:
     def _check(self, options: Options) -> None:
         check_flag("audio", options.audio)
         check_flag("live", options.live)
-        for name in ("instructions", "voice"):
+        for name in ("text", "instructions", "voice"):
             if (text := getattr(options, name)) is not None:
                 check_text(name, text, self._limits.input_characters)
         ranges: dict[str, dict[str, Any]] = {

@@ -73,13 +73,13 @@ class Session:
         if data is None:
             with self._sending, self._engine.changing(core):
                 self._flush_audio()
-                core.input.end()
+                core.commit(sentinel=True)
         elif isinstance(data, str):
             self._send_text(data, whole_turn=core.live)
         else:
             with self._sending:
                 core.input.check_open()
-                if core.plan.kind is Kind.SPEECH:
+                if core.kind is Kind.SPEECH:
                     raise Unsupported("this model speaks text, and takes no audio")
                 samples = self._intake.push(data, core.input.rate if rate is None else rate, core.input.check_room)
                 with self._engine.changing(core):
@@ -91,7 +91,7 @@ class Session:
         with self._sending, self._engine.changing(self._core):
             self._core.input.check_open()
             self._flush_audio()
-            self._core.input.commit()
+            self._core.commit()
 
     def cancel(self) -> None:
         """Drops the current response, with whatever of it is unread. It ends in `ResponseEnd("cancelled")`."""
@@ -168,12 +168,12 @@ class Session:
         core.input.check_open()
         check_text("text", text)
         with self._sending, self._engine.changing(core):
-            core.input.check_open()
             core.input.check_room(characters=len(text))
             self._flush_audio()
+            core.input.check_open()  # that audio may have reached max_seconds
             core.put(text, time.monotonic())
-            if whole_turn and core.plan.kind is Kind.TURN and text.strip():
-                core.input.commit()
+            if whole_turn and core.kind is Kind.TURN and text.strip():
+                core.commit()
 
     def _flush_audio(self) -> None:
         """A mark follows all audio sent before it, so the resampler may keep none back."""

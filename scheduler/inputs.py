@@ -8,6 +8,8 @@ from antiphon.scheduler.errors import Closed, QueueFull
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.limits import Limits
 
+MOST_REQUESTS = 10_000  # waiting: even an empty one takes memory
+
 Piece = Samples | str  # the end of each piece of text is a segment stop
 
 
@@ -40,6 +42,8 @@ class InputQueue:
             raise Closed("the session takes no more input: it has had its sentinel, or has ended")
 
     def check_room(self, seconds: float = 0.0, characters: int = 0) -> None:
+        if len(self.unclaimed) >= MOST_REQUESTS and self.unclaimed[-1].committed:
+            raise QueueFull(f"{MOST_REQUESTS:,} requests are already waiting")
         queued, most = self.samples / self.rate, self._limits.input_seconds
         if seconds and queued + seconds > most + 1e-9:
             raise QueueFull(f"{seconds:.6g} s of audio do not fit: {queued:.6g} s of at most {most:g} s are queued")
@@ -54,14 +58,6 @@ class InputQueue:
         if len(piece):
             self.requests[-1].pieces.append((piece, now))
             self._count(piece, 1)
-
-    def commit(self) -> None:
-        if self.requests:
-            self.requests[-1].committed = True
-
-    def end(self) -> None:
-        self.commit()
-        self.ended = True
 
     def take(self, request: Request) -> Piece:
         """The request's next segment of text, or at most a second of its audio."""
@@ -79,7 +75,7 @@ class InputQueue:
 
     def split(self, request: Request) -> Request:
         """Makes what has been taken from `request` so far a committed request of its own."""
-        earlier = Request(committed=True)
+        earlier = Request(committed=True, cancelled=request.cancelled)
         self.requests.insert(self.requests.index(request), earlier)
         return earlier
 

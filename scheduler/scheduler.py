@@ -32,6 +32,7 @@ class Scheduler:
         self.lookahead = lookahead
         self._waves = Waves(limits.prefill_tokens)
         self._touched: dict[Session, None] = {}
+        self._yielded: list[Task] = []  # they go on at the next step
         self._now = 0.0
         self._lag_checked = -math.inf
 
@@ -58,7 +59,9 @@ class Scheduler:
 
     def wake_at(self) -> float:
         """When to call `next_wave` again if nothing is touched before then."""
-        waiting = any(session.input.samples for session in self.live)
+        if self._yielded:
+            return self._now
+        waiting = any(session.input.samples or session.stalled_samples for session in self.live)
         return self._lag_checked + LAG_CHECK_SECONDS if waiting else math.inf
 
     def next_wave(self, now: float, in_flight: list[Call] | None = None) -> list[Call]:
@@ -103,15 +106,20 @@ class Scheduler:
             self._lag_checked = now
             for session in self.live:
                 self._check_lag(session)
+        while self._yielded:
+            task = self._yielded.pop()
+            if not task.done:
+                task.session.parked[task] = lambda: True
+                self.touch(task.session)
         touched, self._touched = self._touched, {}
         for session in touched:
             self._settle(session)
 
     def _check_lag(self, session: Session) -> None:
         queue, most = session.input, self.limits.lag_seconds
-        if not queue.samples:
+        if not (unanswered := queue.samples + session.stalled_samples):
             return
-        if self._now - queue.oldest_audio() > most or (session.paused and queue.samples / queue.rate > most):
+        if self._now - queue.oldest_audio() > most or (session.paused and unanswered / queue.rate > most):
             cause = "its events are not being read" if session.paused else "the engine cannot keep up"
             session.end(Reason.ERROR, FellBehind(f"the live session fell {most:g} s behind its input: {cause}"))
             self.touch(session)
@@ -147,6 +155,8 @@ class Scheduler:
                 self._waves.add(wanted, self._now)
             elif type(wanted) is Repeat:
                 self._queue_step(wanted)
+            elif wanted is None:
+                self._yielded.append(task)
             else:
                 session.parked[task] = wanted
         except Exception as error:

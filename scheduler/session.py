@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sized
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -18,6 +19,7 @@ from antiphon.scheduler.pages import PagePool, PageTable
 from antiphon.scheduler.tasks import Call, Condition, Repeat, Schedulable, Task, Work
 
 FIRST_AUDIO_SECONDS = 1.0  # a response that has not begun ranks with one that has this much left to play
+HOST_CHARACTERS = 1024
 _EPSILON = 1e-7  # seconds: more than rounding, and less than a sample
 
 
@@ -41,7 +43,7 @@ class Plan:
 
 class Session:
     def __init__(self, plan: Plan, slot: int, limits: Limits) -> None:
-        self.plan = plan
+        self.kind = plan.kind
         self.live = plan.live
         self.slot = slot
         self.pages = {pool: PageTable(pool, slot, count) for pool, count in plan.pages.items()}
@@ -53,12 +55,14 @@ class Session:
         self.done: Done | None = None
         self.now = 0.0
         self.deadline = 0.0  # when its playback needs more audio
-        self.paused = False  # its output buffer is full
+        self.paused = 0  # tasks that wait for room in its output buffer
+        self.stalled_samples = 0  # taken in while paused, since the caller last read
         self.parked: dict[Task, Condition] = {}
         self._dry_at = 0.0
         self._max_seconds = plan.max_seconds or math.inf
         self._received_samples = 0
-        self._last_read: Request | None = None
+        self._spent = 0
+        self._read_out: deque[Request] = deque(maxlen=64)  # responses that were read whole and may still be playing
         self._may_cancel = True
         self.root = self.running = Task(self, plan.converse(self), None)
         self.parked[self.root] = lambda: True
@@ -68,38 +72,44 @@ class Session:
     def put(self, piece: Piece, now: float) -> None:
         """Queues a piece for which `input.check_open` and `input.check_room` have passed."""
         self._may_cancel = True
-        if not isinstance(piece, str) and self.plan.max_seconds is not None:
-            room = round(self.plan.max_seconds * self.input.rate) - self._received_samples
+        if not isinstance(piece, str) and self._max_seconds < math.inf:
+            room = round(self._max_seconds * self.input.rate) - self._received_samples
             self._received_samples += len(piece)
             if len(piece) > room:
                 self.input.put(piece[:room], now)
-                self.input.end()
+                self.commit(sentinel=True)
                 self.reason = Reason.MAX_SECONDS
                 return
         self.input.put(piece, now)
+
+    def commit(self, sentinel: bool = False) -> None:
+        if self.input.requests and not self.input.requests[-1].committed:
+            self.input.requests[-1].committed = True
+            self._may_cancel = True
+        self.input.ended |= sentinel
 
     def cancel(self) -> None:
         """Drops the oldest response whose end the caller has not read, whether or not it has begun."""
         if not self._may_cancel:  # nothing was sent or read since the last cancel, so this one means the same response
             return
-        self._may_cancel = False
+        self._stop_playing()
         for request in self.input.requests:
-            if not request.cancelled and (request.committed or self.plan.kind is Kind.SPEECH):
+            if not request.cancelled and (request.committed or self.kind is Kind.SPEECH):
                 self._drop(request)
+                self._may_cancel = False
                 return
-        if self._last_read:  # it may still be playing
-            self._last_read.cancelled = True
 
     def played(self, seconds: float) -> None:
         self.played_seconds = max(self.played_seconds or 0.0, min(seconds, self.output.sent_seconds))
 
     def read(self) -> Event:
         event, request = self.output.pop()
+        self.stalled_samples = 0
         if request and isinstance(event, ResponseEnd):
             self.input.requests.remove(request)
             self._may_cancel = True
             if request.sent_seconds:
-                self._last_read = request
+                self._read_out.append(request)
         return event
 
     def end(self, reason: Reason, error: AntiphonError | None = None) -> None:
@@ -107,11 +117,15 @@ class Session:
         self.input.ended = True
         self.ending = self.ending or Done(reason, error)
 
+    def _stop_playing(self) -> None:
+        while self._read_out:
+            self._read_out.pop().cancelled = True
+
     def _drop(self, request: Request) -> None:
         request.cancelled = True
         self._dry_at = 0.0
         self.output.drop(request)
-        if self.plan.kind is Kind.SPEECH:  # a turn's words stay: they are part of the conversation
+        if self.kind is Kind.SPEECH:  # a turn's words stay: they are part of the conversation
             self.input.discard(request)
 
     # The model's side.
@@ -134,6 +148,14 @@ class Session:
         if not condition():
             yield condition
 
+    @coroutine
+    def spend(self, characters: int) -> Generator[None, None, None]:
+        """Counts text worked through on the host, and now and then lets other sessions and their callers go first."""
+        self._spent += characters
+        if self._spent >= HOST_CHARACTERS:
+            self._spent = 0
+            yield
+
     def spawn(self, work: Work) -> Task:
         task = Task(self, work, self.running)
         self.parked[task] = lambda: True
@@ -150,10 +172,17 @@ class Session:
         return self.input.unclaimed.popleft() if self.input.unclaimed else None
 
     async def receive(self, request: Request) -> Piece | None:
-        """The request's next piece, or None at its commit. An empty queue means wait, and so does a full buffer."""
+        """The request's next piece, or None at its commit. An empty queue means wait.
+
+        So does a full buffer, unless the session is live: a long answer must not make it deaf to a barge-in.
+        """
+        await self.spend(1)
         if self.paused or not request.pieces:
-            await self.until(lambda: not self.paused and (request.pieces or request.committed))
-        return self.input.take(request) if request.pieces else None
+            await self.until(lambda: (self.live or not self.paused) and (request.pieces or request.committed))
+        piece = self.input.take(request) if request.pieces else None
+        if self.paused and not isinstance(piece, str | None):
+            self.stalled_samples += len(piece)
+        return piece
 
     async def respond(self, request: Request, work: Work) -> None:
         """Runs `work`, which returns a Reason, as the response that cancel and barge-in stop."""
@@ -170,8 +199,7 @@ class Session:
 
     def barge_in(self, request: Request) -> None:
         """Drops every response to what came before `request`."""
-        if self._last_read:
-            self._last_read.cancelled = True
+        self._stop_playing()
         for earlier in self.input.requests:
             if earlier is request:
                 break
@@ -201,6 +229,7 @@ class Session:
                 await self.speak(samples[start : start + output.largest_chunk], rate)
         elif output.generated_seconds + seconds > self._max_seconds + _EPSILON:
             await self.speak(samples[: int((self._max_seconds + _EPSILON / 2 - output.generated_seconds) * rate)], rate)
+            await self.emit(ResponseEnd(Reason.MAX_SECONDS))
             self.end(Reason.MAX_SECONDS)
             await self.until(lambda: False)
         elif count:
@@ -212,7 +241,7 @@ class Session:
 
     async def _room_for(self, size: int) -> None:
         try:
-            self.paused = True
+            self.paused += 1
             await self.until(lambda: self.output.fits(size))
         finally:
-            self.paused = False
+            self.paused -= 1

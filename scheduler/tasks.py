@@ -20,6 +20,7 @@ class Schedulable(Protocol):
 
     max_batch: int
     prefill: bool  # long, eager work, which is given a budget per tick
+    rows_per_token: int
     packed: bool  # its calls' first inputs are joined end to end, so they may differ in length
 
 

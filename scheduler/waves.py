@@ -65,5 +65,5 @@ class Waves:
         return {key: lane[0][2] for key, lane in self._lanes.items()}
 
 
-def _tokens(entries: _Lane) -> int:
-    return sum(len(call.inputs[0]) for _, _, call in entries)
+def _tokens(entries: _Lane) -> float:
+    return sum(len(call.inputs[0]) / call.stage.rows_per_token for _, _, call in entries)

@@ -14,6 +14,7 @@ from antiphon.scheduler.events import Reason
 from antiphon.scheduler.inputs import Request
 from antiphon.scheduler.session import Session
 
+TOKEN_CHARACTERS = 8  # about twice the mean of English
 LEAST_TURN_TOKENS = 32  # what the instructions must leave free
 
 
@@ -101,12 +102,13 @@ class Chat:
         """When the context is full, most of the history goes at once: what stays has to be fed again."""
         for exchange in self.history[:-1]:
             self._cut_to_heard(exchange)
+        last = self.history[-1]
+        last.words = last.words[-TOKEN_CHARACTERS * self._room :]  # so that tokenising never takes long
         tokens = self._encode()
         if len(tokens) > self._room:
             while len(tokens) > self._refill and len(self.history) > 1:
                 del self.history[: max(1, len(self.history) // 8)]
                 tokens = self._encode()
-            last = self.history[-1]
             while len(tokens) > self._room:
                 last.words = self._thinker.format.without_first(last.words, len(tokens) - self._room)
                 tokens = self._encode()

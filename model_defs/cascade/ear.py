@@ -11,6 +11,7 @@ from torch import Tensor
 
 from antiphon.model_defs import whisper
 from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.memory import upload
 from antiphon.model_defs.model import Setup
 from antiphon.model_defs.sampler import Sampler, Step, token_mask
 from antiphon.model_defs.stage import Stage
@@ -34,6 +35,7 @@ class Ear(Stage):
 
     name = "ear.encode"
     prefill = True
+    rows_per_token = 16  # Whisper base's encoder has a sixteenth of the default thinker's weights
 
     def __init__(self, source: str, setup: Setup) -> None:
         generation: dict[str, Any] = {}
@@ -53,7 +55,7 @@ class Ear(Stage):
         weights.finish("proj_out.weight")
 
         prompt = _PROMPT if generation.get("is_multilingual", True) else (_PROMPT[0], _PROMPT[-1])
-        self._prompt = setup.memory.upload([self._tokenizer.token_to_id(token) for token in prompt])
+        self._prompt = upload([self._tokenizer.token_to_id(token) for token in prompt], setup.device)
         self._end: int = self._tokenizer.token_to_id(_END)
         self._most_tokens = config.positions // 2
         banned = [*(generation.get("suppress_tokens") or ()), *range(self._end + 1, config.vocabulary)]
@@ -79,10 +81,10 @@ class Ear(Stage):
         """Up to 30 s. A short window is much cheaper, but can loop; then the whole window is used after all."""
         steps = math.ceil((len(samples) / FRAME_SAMPLES + PADDING_FRAMES) / WINDOW_STEP_FRAMES)
         frames = min(steps * WINDOW_STEP_FRAMES, FRAMES)
-        cap = TOKENS_PER_SECOND * (len(samples) // RATE + 2)
-        tokens = await self._decode(s, samples, frames, min(cap, self._most_tokens))
+        cap = min(TOKENS_PER_SECOND * (len(samples) // RATE + 2), self._most_tokens)
+        tokens = await self._decode(s, samples, frames, cap)
         if frames < FRAMES and (len(tokens) == cap or _starts_over(tokens)):
-            tokens = await self._decode(s, samples, FRAMES, min(cap, self._most_tokens))
+            tokens = await self._decode(s, samples, FRAMES, cap)
         text: str = self._tokenizer.decode(tokens)
         return text.strip()
 

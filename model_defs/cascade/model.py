@@ -57,6 +57,7 @@ class Cascade(Model):
         turn_tokens = None
         if options.max_seconds is not None:
             turn_tokens = self.thinker.reply_tokens + math.ceil(options.max_seconds * CALL_TOKENS_PER_SECOND)
+            turn_tokens += 2 * len((options.text or "").encode())  # the reply may take half of the context
         brief = Brief.of(self.thinker, instructions, SAMPLING._replace(**chosen), turn_tokens)
         voice = self.voices.get(options.voice) if options.audio else None
         pages = {self.thinker.kv.pool: pages_for(brief.context_tokens), **self.ear.pages}

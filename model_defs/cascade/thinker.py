@@ -48,7 +48,6 @@ class Thinker(Stage):
         self.chunk_tokens = setup.limits.prefill_tokens
 
         weights = Weights(source, loaders, setup.device, setup.precision)
-        self._dtype = setup.precision.dtype
         self.kv = PagedKV(
             setup.memory,
             "thinker's cache",
@@ -56,12 +55,9 @@ class Thinker(Stage):
             heads=config.kv_heads,
             head_dim=config.head_dim,
             tokens=self.context_tokens,
-            dtype=self._dtype,
+            dtype=setup.precision.dtype,
         )
-        table = "model.embed_tokens.weight"
-        self._embedding = weights.stored(table, config.vocabulary, config.width).to(setup.device)
-        self._head = weights.linear(weights.get(table if config.tied else "lm_head.weight", *self._embedding.shape))
-        self._llama = Llama(config, weights / "model", self.kv)
+        self._decoder = _Decoder(config, weights, self.kv)
         weights.finish("lm_head.weight", "rotary_emb.inv_freq")
 
         unnamed = range(self.format.tokenizer.get_vocab_size(), config.vocabulary)  # a table is often padded
@@ -69,7 +65,7 @@ class Thinker(Stage):
         self._sampler = Sampler(
             setup.memory, "thinker", token_mask(config.vocabulary, self.stops, setup.device), banned
         )
-        self.step = Step(self._sampler, lambda slots, tokens: self.logits(slots, tokens, (1,) * len(slots)))
+        self.step = Step(self._sampler, self._decoder)
 
     def examples(self) -> list[tuple[Any, ...]]:
         return [(np.zeros(5, np.int64), 0, 1, np.array(Sampling(), np.float32))]
@@ -79,11 +75,20 @@ class Thinker(Stage):
     ) -> tuple[Tensor, Tensor]:
         self.kv.lengths[slots] = kept
         self._sampler.begin(slots, caps, settings)
-        return self._sampler.choose(slots, *self.logits(slots, tokens, counts), self._sampler.banned)
+        return self._sampler.choose(slots, *self._decoder(slots, tokens, counts), self._sampler.banned)
 
-    def logits(self, slots: Tensor, tokens: Tensor, counts: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        """The logits and the position of each row's last token."""
-        span = self.kv.append(slots, counts)
+
+class _Decoder:
+    def __init__(self, config: LlamaConfig, weights: Weights, kv: PagedKV) -> None:
+        table, shape = "model.embed_tokens.weight", (config.vocabulary, config.width)
+        self._embedding = weights.stored(table, *shape).to(weights.device)
+        self._head = weights.linear(weights.get(table if config.tied else "lm_head.weight", *shape))
+        self._llama = Llama(config, weights / "model", kv)
+        self._dtype, self._kv = weights.precision.dtype, kv
+
+    def __call__(self, slots: Tensor, tokens: Tensor, counts: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
+        """The logits and the position of each row's last token. Without `counts`, each row has one."""
+        span = self._kv.append(slots, counts or (1,) * len(slots))
         hidden = self._llama(self._embedding[tokens].to(self._dtype), span)
         if len(tokens) == len(slots):
             return self._head(hidden), span.positions

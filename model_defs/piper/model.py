@@ -49,6 +49,8 @@ async def _read_aloud(s: Session, voice: Voice, request: Request) -> Reason:
 
     while isinstance(segment := await s.receive(request), str):  # a segment stop keeps the unfinished phrase
         for start in range(0, len(segment), FEED_CHARACTERS):
-            await say(phraser.feed(segment[start : start + FEED_CHARACTERS]))
+            text = segment[start : start + FEED_CHARACTERS]
+            await say(phraser.feed(text))
+            await s.spend(len(text))  # text with nothing to say calls no stage, and would hold the engine
     await say(phraser.flush())  # reached only at a commit or the sentinel
     return Reason.COMPLETE if speaker.started else Reason.EMPTY

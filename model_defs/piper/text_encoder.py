@@ -24,6 +24,7 @@ class TextEncoder(Stage):
 
     name = "voice.text"
     prefill = True
+    rows_per_token = 32
 
     def __init__(self, c: VoiceConfig, weights: Weights, setup: Setup) -> None:
         self.max_batch = setup.heavy_batch

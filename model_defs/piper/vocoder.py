@@ -12,7 +12,6 @@ from antiphon.model_defs.piper.config import VoiceConfig
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.weights import Weights
 
-CHUNK_FRAMES = (16, 32, 64, 128)
 _SLOPE = 0.1
 
 Place = tuple[Tensor, Tensor, Tensor]  # per row: the slot, the chunk's first frame in its phrase, the phrase's frames
@@ -30,6 +29,8 @@ class Vocoder(Stage):
     def __init__(self, c: VoiceConfig, weights: Weights, setup: Setup) -> None:
         memory, weights, width = setup.memory, weights / "dec", c.vocoder_width
         self.max_batch = setup.heavy_batch
+        # A CPU pays for every padded frame. A GPU pays for every shape: in graphs, and in batches that split.
+        self.chunk_frames = range(16, 129, 16) if setup.device.type == "cpu" else (32, 64, 128)
         self._width = c.width
         self._first = _Conv(memory, pack_conv(*weights.affine("conv_pre", width, c.width, 7)), rate=1, lag=0)
         self._levels: list[tuple[_Conv, list[_Branch]]] = []
@@ -51,7 +52,7 @@ class Vocoder(Stage):
         self.hop_samples, self.lag_samples = rate, self._last.lag
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros((frames, self._width), np.float32), 0, frames) for frames in CHUNK_FRAMES]
+        return [(np.zeros((frames, self._width), np.float32), 0, frames) for frames in self.chunk_frames]
 
     def forward(self, slots: Tensor, latents: Tensor, first: Tensor, frames: Tensor) -> Tensor:
         place = slots, first.int(), frames.int()

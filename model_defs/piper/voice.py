@@ -11,7 +11,7 @@ from antiphon.model_defs.piper.config import VoiceConfig
 from antiphon.model_defs.piper.flow import Flow
 from antiphon.model_defs.piper.phonemes import phoneme_ids
 from antiphon.model_defs.piper.text_encoder import TextEncoder
-from antiphon.model_defs.piper.vocoder import CHUNK_FRAMES, Vocoder
+from antiphon.model_defs.piper.vocoder import Vocoder
 from antiphon.model_defs.weights import Weights
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Session
@@ -70,8 +70,8 @@ class Speaker:
         hop = vocoder.hop_samples
         latents = np.zeros((0, self._voice.config.width), np.float32)
         while (left := frames * hop + vocoder.lag_samples - fed * hop) > 0:
-            size = RAMP_FRAMES[self._chunks] if self._chunks < len(RAMP_FRAMES) else CHUNK_FRAMES[-1]
-            size = max((fit for fit in CHUNK_FRAMES if fit <= size and (fit - PAD_TO) * hop < left), default=size)
+            size = RAMP_FRAMES[self._chunks] if self._chunks < len(RAMP_FRAMES) else vocoder.chunk_frames[-1]
+            size = min([size, *(fit for fit in vocoder.chunk_frames if fit * hop >= left)])
             if len(latents) < min(fed + size, frames):
                 more = await self._flow(counter, prior, len(latents), FLOW_FRAMES if self.started else size)
                 latents = np.concatenate([latents, more])

@@ -58,3 +58,16 @@ def test_the_voice_benchmark_measures_both_sides():
     rows = [row for row in voice_bench.run(torch.device("cpu"), rounds=1, turns=4) if "peer" in row]
     assert len(rows) == 5
     assert all(row["ours"] > 0 and row["peer"] > 0 for row in rows)
+
+
+def test_the_vllm_bundle_imports_where_there_is_a_card(tmp_path):
+    script = f"""
+import sys, types
+sys.path.insert(0, {str(ROOT / "build" / "vllm")!r})
+nvml = types.SimpleNamespace(nvmlInit=int, nvmlShutdown=int, nvmlDeviceGetCount=lambda: 1)
+sys.modules["vllm.third_party"] = types.SimpleNamespace(__path__=[], pynvml=nvml)
+sys.modules["vllm.third_party.pynvml"] = nvml
+import vllm.v1.attention.ops.triton_unified_attention
+print("vllm.platforms.cuda" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).endswith("True\n")

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import weakref
 
 import numpy as np
 import psutil
@@ -29,6 +30,8 @@ from harness import (
 
 import antiphon
 from antiphon import Audio, Done, Heard, ResponseEnd, SpeechStarted, Text
+from antiphon._runner import Runner, _Step
+from antiphon.profiling.graph_check import rerun
 
 LONG = "This sentence is one of very many. " * 40
 
@@ -316,7 +319,7 @@ def test_14_a_discarded_lookahead_changes_nothing():
             ]
 
         def before(stage, slots):
-            if hasattr(stage, "_decode") and stage.graphed and stage._sampler.stopped[slots].all():
+            if hasattr(stage, "stopped") and stage.stopped[slots].all():
                 discarded.append([stage.name, snapshot()])
 
         def after(stage, slots):
@@ -374,7 +377,7 @@ def test_17_a_live_session_that_falls_behind_ends_with_a_typed_error():
         runtime.open(live=True, text="Go", seed=0) as session,
     ):
         wait_until_idle(runtime)
-        session.send(silence(0.1))
+        session.send(silence(0.3))
         wait_for(lambda: session.done)
         assert isinstance(read(session).done.error, antiphon.FellBehind)
 
@@ -428,6 +431,7 @@ def test_20_max_seconds_reserves_less_and_ends_there(cascade, piper):
         assert read(session).done.reason == "max_seconds"
     result = run(piper, text=LONG, max_seconds=0.5)
     assert (len(result.audio), result.done.reason) == (11_025, "max_seconds")
+    assert result.ends == ["max_seconds"]
 
 
 def test_21_a_model_that_never_stops_ends_at_its_cap_and_says_so():
@@ -597,3 +601,92 @@ def test_generated_weights_say_that_they_are_noise():
 def test_a_bad_runtime_argument_is_named(arguments, error, cause):
     with pytest.raises(error, match=cause):
         antiphon.Runtime(**arguments)
+
+
+def test_a_flood_of_text_with_nothing_to_say_does_not_hold_up_another_session(piper):
+    finished = []
+    with piper.open(text="Hello. ") as blocker, held(piper) as reached:
+        blocker.send("Again. ")
+        assert reached.wait(PATIENCE)
+        sessions = [piper.open(text=text, on_finish=finished.append) for text in (". " * 50_000, "Hi.")]
+        for session in sessions:
+            session.send(None)
+    for session in sessions:
+        read(session)
+    assert finished == sessions[::-1]
+
+
+def test_a_cancel_that_found_nothing_does_not_disarm_the_next(cascade):
+    with cascade.open(seed=0) as session:
+        session.send("Hello")
+        session.cancel()
+        session.commit()
+        session.cancel()
+        assert read(session, ResponseEnd).ends == ["cancelled"]
+
+
+def test_a_live_cancel_covers_a_turn_that_the_listener_had_not_found_yet(cascade):
+    with cascade.open(seed=0, live=True) as session:
+        with held(cascade):
+            send(session, [sound(1), silence(1), COMMIT])
+            session.cancel()
+        session.send(None)
+        result = read(session)
+    assert result.heard
+    assert (set(result.ends), result.text) == ({"cancelled"}, "")
+
+
+def test_barge_in_is_heard_behind_a_full_buffer():
+    with load("cascade", output_bytes=4096) as runtime, runtime.open(seed=0, live=True, text="Go") as session:
+        wait_until_idle(runtime)
+        assert session._core.paused
+        session.send(sound(1))
+        wait_until_idle(runtime)
+        assert {type(session.receive(0)) for _ in range(2)} == {SpeechStarted, ResponseEnd}
+
+
+def test_barge_in_cuts_every_reply_that_was_read_but_not_played(cascade, prompts):
+    with cascade.open(seed=0, live=True) as session:
+        for text in ("one", "two"):
+            session.send(text)
+            assert len(read(session, ResponseEnd).audio)
+        session.played(0)
+        send(session, [sound(1), silence(1)])
+        read(session, ResponseEnd)
+    assert prompts[-1][:2] == [("one", ""), ("two", "")]
+
+
+def test_max_seconds_reached_in_the_resampler_still_ends_the_session(cascade):
+    with cascade.open(seed=0, max_seconds=1, audio=False) as session:
+        session.send(np.zeros(44_200), 44_100)
+        with pytest.raises(antiphon.Closed):
+            session.send("too late")
+        assert read(session).done.reason == "max_seconds"
+
+
+def test_max_seconds_leaves_room_for_seeded_text(cascade, prompts):
+    text = "A long seed. " * 14 + "End."
+    run(cascade, text=text, max_seconds=1, audio=False)
+    assert prompts == [[(text, "")]]
+
+
+def test_empty_requests_cannot_grow_the_queue_for_ever():
+    with load("piper", output_events=16) as runtime, runtime.open() as session, pytest.raises(antiphon.QueueFull):
+        send(session, ["", COMMIT] * 11_000)
+
+
+def test_a_closed_runtime_frees_its_model_without_the_cycle_collector():
+    """Another runtime may have frozen the collector."""
+    runtime = load("cascade")
+    runtime._engine.runner = Runner(torch.device("cpu"), rerun)
+    gc.disable()
+    try:
+        run(runtime, sound(1))
+        steps = [step for step in gc.get_objects() if type(step) is _Step and step._stage in runtime._model.stages]
+        assert len(steps) <= len(runtime._engine.runner.graphs) + 1  # eager ones are gone too
+        tensors = [weakref.ref(cache.pages) for cache in runtime._engine.memory.caches]
+        runtime.close()
+        del runtime, steps
+        assert [tensor() for tensor in tensors] == [None] * 3
+    finally:
+        gc.enable()

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -10,15 +11,23 @@ import pytest
 import torch
 from harness import assert_same, load, run_together, sound
 
+from antiphon._runner import Runner, cuda_capture
 from antiphon.kernels import backends
+from antiphon.model_defs.sampler import token_mask
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def converse(device):
-    with load("cascade", device=device, sessions=2, reply_tokens=7, context_tokens=128) as runtime:
+    with load("cascade", device=device, sessions=2, reply_tokens=8, context_tokens=128) as runtime:
         runtime._engine.scheduler.lookahead = True
         settings = {"instructions": "Be brief, and be kind.", "temperature": 0.8, "repetition_penalty": 1.2}
+        thinker = runtime._model.thinker  # only letters, or so short a reply of noise may have nothing to speak
+        letters = [thinker.format.tokenizer.token_to_id(letter) for letter in string.ascii_letters]
+        with torch.inference_mode():
+            thinker._sampler.banned = ~token_mask(thinker.format.tokenizer.get_vocab_size(), letters, device)
+        if device == "cuda":  # its graphs were captured without that mask
+            runtime._engine.runner = Runner(runtime._engine.memory.device, cuda_capture())
         return run_together(runtime, [([sound(0.5)], settings), (["Hi"], settings | {"seed": 1})])
 
 

@@ -53,7 +53,7 @@ def test_5_a_second_cancel_spares_the_next_request():
     session = world.open()
     for text in ("first", "second"):
         world.send(session, text)
-        session.input.commit()
+        session.commit()
     world.do(session, session.cancel)
     world.do(session, session.cancel)
     assert spoken(world.drain(session)) == "second"
@@ -88,7 +88,7 @@ def test_16_control_events_and_done_fit_in_a_full_buffer():
     session = world.open()
     for _ in range(40):
         world.send(session, "a" * 16)
-        session.input.commit()
+        session.commit()
     world.settle()
     assert session.paused
     world.do(session, session.end, Reason.ERROR, FellBehind("test"))

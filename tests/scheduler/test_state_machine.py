@@ -68,14 +68,18 @@ class Machine(RuleBasedStateMachine):
     @any_caller
     @rule(caller=callers)
     def commit(self, caller):
-        self.world.do(caller.session, caller.session.input.commit)
-        for expected in caller.owed:
-            expected.open = False
+        self.world.do(caller.session, caller.session.commit)
+        self.close_request(caller)
+
+    def close_request(self, caller):
+        if caller.owed and caller.owed[-1].open:
+            caller.owed[-1].open, caller.may_cancel = False, True
 
     @any_caller
     @rule(caller=callers)
     def sentinel(self, caller):
         self.world.send(caller.session, None)
+        self.close_request(caller)
         caller.ended = True
 
     @any_caller
@@ -85,7 +89,7 @@ class Machine(RuleBasedStateMachine):
         current = next((expected for expected in caller.owed if not expected.cancelled), None)
         if current and caller.may_cancel:
             current.cancelled, current.open = True, False
-        caller.may_cancel = False
+            caller.may_cancel = False
 
     @any_caller
     @rule(caller=callers)

@@ -21,6 +21,7 @@ class ToyStage:
     seconds: float = 0.01
     max_batch: int = 64
     prefill: bool = False
+    rows_per_token: int = 1
     packed: bool = False
 
 
@@ -59,7 +60,7 @@ class World:
 
     def send(self, session, piece):
         if piece is None:
-            session.input.end()
+            session.commit(sentinel=True)
         else:
             session.input.check_open()
             session.input.check_room(*((0, len(piece)) if isinstance(piece, str) else (len(piece) / RATE,)))
@@ -85,7 +86,7 @@ class World:
             self.now += wave[0].stage.seconds
         if previous:
             self.scheduler.complete(*previous, self.now)
-        return bool(wave or previous)
+        return bool(wave or previous) or self.scheduler.wake_at() <= self.now
 
     def settle(self):
         while self.step():
