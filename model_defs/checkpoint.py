@@ -18,7 +18,7 @@ log = logging.getLogger("antiphon")
 class Checkpoint:
     def __init__(self, source: str) -> None:
         self.source = source
-        self.folder = Path(source).expanduser() if Path(source).expanduser().is_dir() else None
+        self.folder = Path(source) if Path(source).is_dir() else None
         if not self.folder and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
             raise WeightsError(f"weights {source!r} are not a folder, a hub id (owner/name), 'random' or 'tiny'")
 
@@ -40,7 +40,7 @@ class Checkpoint:
                 return None
             cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
             raise WeightsError(
-                f"{self.source} is no folder, and {name} cannot be had from the hub ({cause})"
+                f"{self.source} is no folder here, and {name} is not cached and cannot be had from the hub ({cause})"
             ) from error
 
     def file(self, name: str) -> Path:
@@ -67,4 +67,10 @@ def reading(what: object) -> Iterator[None]:
     except KeyError as error:
         raise WeightsError(f"{what} lacks {error}") from error
     except Exception as error:
+        if isinstance(what, Path) and _is_pointer(what):
+            raise WeightsError(f"{what} is only a Git LFS pointer: run `git lfs pull`") from error
         raise WeightsError(f"cannot read {what}: {error}") from error
+
+
+def _is_pointer(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs")

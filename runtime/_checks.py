@@ -2,18 +2,21 @@
 
 import math
 from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
 
 from antiphon.scheduler.errors import InvalidInput
 
 
 def check_number(
     name: str, value: object, *, least: float = 0, most: float = math.inf, whole: bool = False, above: bool = False
-) -> None:
-    """`above` leaves out `least` itself."""
+) -> Any:
+    """Returns it as Python's own int or float: numpy's overflow. `above` leaves out `least` itself."""
     if isinstance(value, Integral if whole else Real) and not isinstance(value, bool):
         number = int(value) if isinstance(value, Integral) else float(value)
         if least <= number <= most and not (above and number == least):
-            return
+            return number
     bounds = f"{'above' if above else 'of at least'} {least}" + (f" and at most {most}" if most < math.inf else "")
     raise InvalidInput(f"{name} must be a {'whole ' * whole}number {bounds}, not {value!r}")
 
@@ -30,5 +33,5 @@ def check_text(name: str, value: object, most: float = math.inf) -> None:
 
 
 def check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
+    if not isinstance(value, bool | np.bool_):
         raise InvalidInput(f"{name} must be True or False, not {value!r}")

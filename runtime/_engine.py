@@ -7,7 +7,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, cast
@@ -57,11 +57,13 @@ class Engine:
         self._on_finish: dict[Session, Callable[[], None]] = {}
         self._flight: _Flight | None = None
         self._stopping = False
+        self._settings = ExitStack()
         self._mail: SimpleQueue[Session | None] = SimpleQueue()  # safe to fill from a finalizer, unlike the lock
         self._thread = threading.Thread(target=self._run, name="antiphon-engine", daemon=True)
 
     def start(self) -> None:
         atexit.register(self.close)  # torch aborts the process if a thread is inside it at exit
+        self._settings.enter_context(short_collections())  # before any session exists
         self._thread.start()
 
     def open(self, plan: Plan, on_finish: Callable[[], None]) -> Session:
@@ -147,7 +149,7 @@ class Engine:
         device = self.memory.device
         try:
             on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-            with short_collections(), torch.inference_mode(), on_device:
+            with self._settings, torch.inference_mode(), on_device:
                 while not self._stopping:
                     with nvtx_range("step"):
                         busy = self.step()

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ _OMP_PAUSE_SOFT = 1
 _MIB = 2**20
 _YOUNG_OBJECTS = 20_000
 
+_counting = threading.Lock()
 _thresholds: list[tuple[int, int, int]] = []  # a stack, so the last engine to stop restores the first
 
 
@@ -21,14 +23,18 @@ def short_collections() -> Iterator[None]:
     A full collection that walks all of torch's objects stops every session for longer than a tick, and young ones
     every 700 objects add half again to the host's time with a thousand sessions.
     """
-    _thresholds.append(gc.get_threshold())
-    gc.set_threshold(_YOUNG_OBJECTS)
-    gc.freeze()
+    with _counting:
+        if not _thresholds:  # a second freeze would take in the first engine's sessions, and keep dropped ones open
+            gc.freeze()
+        _thresholds.append(gc.get_threshold())
+        gc.set_threshold(_YOUNG_OBJECTS)
     try:
         yield
     finally:
-        gc.unfreeze()
-        gc.set_threshold(*_thresholds.pop())
+        with _counting:
+            gc.set_threshold(*_thresholds.pop())
+            if not _thresholds:
+                gc.unfreeze()
 
 
 def keep_freed_memory() -> None:

@@ -1,6 +1,7 @@
 """A loaded model and the engine that serves its sessions."""
 
 import asyncio
+import inspect
 import os
 import secrets
 import warnings
@@ -122,12 +123,12 @@ class Runtime:
             top_p=top_p,
             repetition_penalty=repetition_penalty,
         )
-        self._check(options)
+        options = self._checked(options)
         given = {field.name for field in fields(options) if getattr(options, field.name) != field.default}
         if refused := (given | unknown.keys()) - self._model.settings - _EVERY_MODEL:
             raise Unsupported(f"{self._name} does not support the setting {', '.join(sorted(refused))}")
-        if on_finish is not None and not callable(on_finish):
-            raise InvalidInput(f"on_finish must be callable, not {type(on_finish).__name__}")
+        if on_finish is not None and (not callable(on_finish) or inspect.iscoroutinefunction(on_finish)):
+            raise InvalidInput(f"on_finish must be a plain function, as it runs on a thread, not {on_finish!r}")
         plan = self._model.plan(options)
         if voice is not None:  # it may have been loaded just now
             dismiss_workers()
@@ -138,7 +139,17 @@ class Runtime:
 
     async def aopen(self, **settings: Any) -> Session:
         """`open`, off the event loop: the first use of a voice loads it."""
-        return await asyncio.to_thread(self.open, **settings)
+
+        def close_unwanted(opened: asyncio.Future[Session]) -> None:
+            if not opened.cancelled() and not opened.exception():
+                opened.result()._ask_to_close()
+
+        opening = asyncio.ensure_future(asyncio.to_thread(self.open, **settings))
+        try:
+            return await asyncio.shield(opening)
+        except asyncio.CancelledError:
+            opening.add_done_callback(close_unwanted)
+            raise
 
     def stats(self) -> Stats:
         engine, scheduler = self._engine, self._engine.scheduler
@@ -167,7 +178,7 @@ class Runtime:
     async def __aexit__(self, *error: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _check(self, options: Options) -> None:
+    def _checked(self, options: Options) -> Options:
         check_flag("audio", options.audio)
         check_flag("live", options.live)
         for name in ("text", "instructions", "voice"):
@@ -181,9 +192,8 @@ class Runtime:
             "top_p": {"above": True, "most": 1},
             "repetition_penalty": {"least": 0.01, "most": 100},
         }
-        for name, bounds in ranges.items():
-            if (number := getattr(options, name)) is not None:
-                check_number(name, number, **bounds)
+        given = {name: number for name in ranges if (number := getattr(options, name)) is not None}
+        return replace(options, **{name: check_number(name, number, **ranges[name]) for name, number in given.items()})
 
 
 def _sources(weights: Source | Mapping[str, Source] | None) -> str | dict[str, str] | None:
@@ -192,7 +202,7 @@ def _sources(weights: Source | Mapping[str, Source] | None) -> str | dict[str, s
             raise InvalidInput(f"weights must be a hub id, a folder, 'random' or 'tiny', not {source!r}")
         if source in GENERATED:
             warnings.warn(f"weights={source!r} are untrained: THE OUTPUT IS NOISE", NoiseWarning, stacklevel=4)
-        return source if isinstance(source, str) else os.path.abspath(source)
+        return os.path.expanduser(source) if isinstance(source, str) else os.path.abspath(os.path.expanduser(source))
 
     if isinstance(weights, Mapping):
         return {part: one(source) for part, source in weights.items()}

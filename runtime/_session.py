@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import threading
 import time
 import weakref
@@ -100,7 +101,7 @@ class Session:
 
     def played(self, seconds: float) -> None:
         """Reports how far playback has come, on the clock of `Audio.start`. Clamped to what has been sent."""
-        check_number("played seconds", seconds, least=0)
+        seconds = check_number("played seconds", seconds)
         with self._engine.lock:
             self._core.played(seconds)
 
@@ -117,10 +118,10 @@ class Session:
     def receive(self, timeout: float | None = None) -> Event | None:
         """The next event, or None after `Done`. Raises TimeoutError if none comes within `timeout` seconds."""
         arrived = threading.Event()
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = time.monotonic() + (math.inf if timeout is None else check_number("timeout", timeout))
         with self._woken_by(arrived.set):
             while (event := self._poll(arrived.set)) is False:
-                if not arrived.wait(None if deadline is None else deadline - time.monotonic()):
+                if not arrived.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX)):
                     raise TimeoutError(f"no event came within {timeout:g} s")
                 arrived.clear()
         return event

@@ -9,6 +9,7 @@ from antiphon.scheduler.events import Samples
 from antiphon.scheduler.limits import Limits
 
 MOST_REQUESTS = 10_000  # waiting: even an empty one takes memory
+_SPLIT = ". A piece this long never will: split it"
 
 Piece = Samples | str  # the end of each piece of text is a segment stop
 
@@ -46,10 +47,16 @@ class InputQueue:
             raise QueueFull(f"{MOST_REQUESTS:,} requests are already waiting")
         queued, most = self.samples / self.rate, self._limits.input_seconds
         if seconds and queued + seconds > most + 1e-9:
-            raise QueueFull(f"{seconds:.6g} s of audio do not fit: {queued:.6g} s of at most {most:g} s are queued")
+            raise QueueFull(
+                f"{seconds:.6g} s of audio do not fit: {queued:.6g} s of at most {most:g} s are queued"
+                + _SPLIT * (seconds > most)
+            )
         queued, most = self.characters, self._limits.input_characters
         if queued + characters > most:
-            raise QueueFull(f"{characters:,} characters do not fit: {queued:,} of at most {most:,} are queued")
+            raise QueueFull(
+                f"{characters:,} characters do not fit: {queued:,} of at most {most:,} are queued"
+                + _SPLIT * (characters > most)
+            )
 
     def put(self, piece: Piece, now: float) -> None:
         if not self.requests or self.requests[-1].committed:

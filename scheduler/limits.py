@@ -1,6 +1,7 @@
 """The bounds that a runtime keeps."""
 
 from dataclasses import dataclass, fields
+from numbers import Integral, Real
 
 from antiphon.scheduler.errors import InvalidInput
 
@@ -28,8 +29,10 @@ class Limits:
             value = getattr(self, field.name)
             if value is None and field.default is None:
                 continue
-            kinds, noun = ((int, float), "number") if field.type is float else ((int,), "whole number")
-            if isinstance(value, bool) or not isinstance(value, kinds) or not value > 0:
+            kind, noun = (Real, "number") if field.type is float else (Integral, "whole number")
+            if isinstance(value, bool) or not isinstance(value, kind) or not float(value) > 0:
                 raise InvalidInput(f"limit {field.name} must be a positive {noun}, not {value!r}")
+            value = float(value) if kind is Real else int(float(value))  # numpy's numbers overflow
+            object.__setattr__(self, field.name, value)
             if value < _LEAST.get(field.name, 0):
                 raise InvalidInput(f"limit {field.name} must be at least {_LEAST[field.name]}, not {value}")

@@ -121,5 +121,5 @@ def cascade_parts(weights: str | Mapping[str, str] | None) -> dict[str, str]:
         return {**PARTS, **(weights or {})}
     if weights in GENERATED:
         return dict.fromkeys(PARTS, weights)
-    folders = {part: Path(weights).expanduser() / part for part in PARTS}
+    folders = {part: Path(weights) / part for part in PARTS}
     return PARTS | ({part: str(folder) for part, folder in folders.items() if folder.is_dir()} or {"thinker": weights})

@@ -30,9 +30,10 @@ class Catalog:
         self._loading = threading.Lock()
         self._files: dict[str, Path] | None = None
         self._default = DEFAULT_VOICE
-        path = Path(source).expanduser()
+        path = Path(source)
         if source not in GENERATED and (path.exists() or path.suffix == ".onnx"):
-            self._files = {file.stem: file for file in ([path] if path.is_file() else sorted(path.rglob("*.onnx")))}
+            files = [path] if path.is_file() else sorted(path.rglob("*.onnx"))
+            self._files = {file.stem: file for file in files if Path(f"{file}.json").is_file()}
             if not self._files:
                 raise WeightsError(f"there is no Piper voice (a .onnx file with its .onnx.json) at {source}")
             self._default = DEFAULT_VOICE if DEFAULT_VOICE in self._files else next(iter(self._files))
@@ -54,7 +55,7 @@ class Catalog:
         if self._files is not None and name not in self._files:
             raise Unsupported(f"there is no voice {name!r} in {self._source}, which has: {', '.join(self._files)}")
         if self._files is None and not _NAME.fullmatch(name):
-            raise Unsupported(f"there is no voice {name!r}: Piper's voices have names like {DEFAULT_VOICE}")
+            raise Unsupported(f"there is no voice {name!r}: names are like {DEFAULT_VOICE}, and files go in weights")
         log.info("loading the voice (%s)", name)
         if self._source in GENERATED:
             config, loaders = TINY if self._source == "tiny" else VoiceConfig(longest_phoneme_frames=16), None

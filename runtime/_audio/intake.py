@@ -1,5 +1,6 @@
 """Turns the audio that a caller sends into mono float32 at the model's rate."""
 
+import re
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -16,6 +17,12 @@ MAX_PEAK = 16.0  # mixers and lossy codecs overshoot 1, but never by 24 dB
 
 Samples = NDArray[np.float32]
 
+# Long enough that speech is never mistaken for one.
+_HEADERS = re.compile(
+    rb"(?P<WAV>RIFF....WAVE)|(?P<FLAC>fLaC.\0\0\x22)|(?P<Ogg>OggS\0\x02)|(?P<MP3>ID3[\x02-\x04]\0\0\0)"
+    rb"|(?P<MP4>\0\0\0.ftyp)|(?P<WebM>\x1a\x45\xdf\xa3.{1,8}\x42\x86)",
+    re.DOTALL,
+)
 _PCM = {"u1": (128, 2**7), "i2": (0, 2**15), "i4": (0, 2**31)}  # silence, full scale
 
 
@@ -116,6 +123,6 @@ def _pcm_size(data: object) -> int:
     with memoryview(data) as view:
         if view.format.lstrip("<=@") not in ("B", "b", "c", "h"):
             raise InvalidInput(f"a memoryview must hold 16-bit PCM, not format {view.format!r}: send a numpy array")
-        if view.ndim == 1 and bytes(view[:4]) + bytes(view[8:12]) == b"RIFFWAVE":
-            raise InvalidInput("audio bytes must be bare 16-bit PCM, but these start with a WAV header")
+        if view.ndim == 1 and (header := _HEADERS.match(bytes(view[:16]))):
+            raise InvalidInput(f"audio bytes must be bare 16-bit PCM, but these start with a {header.lastgroup} header")
         return view.nbytes

@@ -20,7 +20,10 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     module, function = arguments.run
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds: no half-written file
+    stops = [stop for stop in signal.Signals if stop.name in ("SIGTERM", "SIGHUP")]
+    stops = [stop for stop in stops if signal.getsignal(stop) == signal.SIG_DFL]
+    for stop in stops:
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))  # unwinds, and so leaves no half-written file
     try:
         getattr(import_module(f"antiphon._cli.{module}"), function)(arguments)
     except KeyboardInterrupt:
@@ -32,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("antiphon:", *str(error).split(), file=sys.stderr)
         return 1
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for stop in stops:
+            signal.signal(stop, signal.SIG_DFL)
     return 0
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import re
 import sys
 import threading
@@ -79,7 +80,7 @@ def _run(arguments: Namespace, pieces: Iterator[Piece], answers: bool) -> _Repor
     with (
         _output(arguments) as write,
         _load(arguments, answers) as runtime,
-        progress(),
+        nullcontext() if arguments.text == "-" and os.isatty(0) else progress(),  # it would draw over the typing
         _open(runtime, arguments) as session,
     ):
         feeder = _Feeder(session, pieces)
@@ -168,6 +169,10 @@ def _note(event: Event, report: _Report, write: Write | None) -> None:
 
 
 def _output(arguments: Namespace) -> AbstractContextManager[Write]:
+    if arguments.output.endswith(("/", os.sep)):
+        raise InvalidInput(f"{arguments.output} names a folder, and -o needs a file")
+    if arguments.output != os.devnull and _same_file(arguments.output, 1):
+        arguments.output = "-"
     target: Path | BinaryIO = Path(arguments.output)
     source = getattr(arguments, "input", None)
     if arguments.output == "-":
@@ -176,9 +181,18 @@ def _output(arguments: Namespace) -> AbstractContextManager[Write]:
         if sys.stdout.isatty():
             raise InvalidInput("-o - would write audio to the terminal: pipe it to a player, or name a file")
         target = sys.stdout.buffer
-    elif source and Path(source).resolve() == Path(arguments.output).resolve():
-        raise InvalidInput(f"{source} is the input, and the answer would replace it: name another file with -o")
+    elif source and _same_file(arguments.output, 0 if source == "-" else source):
+        raise InvalidInput(
+            f"{arguments.output} is the input, and the answer would replace it: name another file with -o"
+        )
     return wav_writer(target, SILENT_FILE_RATE)
+
+
+def _same_file(path: str, other: str | int) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.stat(other))
+    except OSError:
+        return False
 
 
 def _load(arguments: Namespace, answers: bool) -> Runtime:
@@ -186,7 +200,8 @@ def _load(arguments: Namespace, answers: bool) -> Runtime:
 
     model, weights = arguments.model, arguments.weights
     if weights and re.match(r"\w+=", weights) and not Path(weights).exists():
-        weights = {name: source for name, _, source in (part.partition("=") for part in weights.split(","))}
+        parts = (part.partition("=") for part in weights.split(",") if part.strip())
+        weights = {name.strip(): source.strip() for name, _, source in parts}
     if model == "cascade" and not answers:
         model, weights = "piper", cascade_parts(weights)["voice"]
     if model == "piper" and answers:

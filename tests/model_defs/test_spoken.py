@@ -89,3 +89,7 @@ def test_no_text_reaches_the_escapes_of_espeak(pieces, english):
     result = spoken("".join(pieces), english)
     assert result.isprintable()
     assert not set(result) & set("[]<>")
+
+
+def test_a_currency_after_its_country():
+    assert spoken("It is US$5.", True) == "It is US 5 dollars."

@@ -119,6 +119,9 @@ def test_a_reader_that_leaves_ends_it_quietly():
         (["say", "Hi", "--weights", "tiny", "--voice", "nobody"], "nobody"),
         (["say", "\udcff", "--weights", "tiny"], "Unicode"),
         (["say", "Hi", "-o", "no/such/folder.wav"], "no/such"),
+        (["say", "Hi", "-o", "folder/"], "folder"),
+        (["say", "Hi", "--weights", "~nobody-at-all/x"], "nobody"),
+        (["say", "Hi", "-o", "/dev/stdout", "--json"], "--json"),
         (["say", "Hi", "-o", "-", "--json"], "--json"),
     ],
 )

@@ -2,12 +2,14 @@
 
 import asyncio
 import gc
+import io
 import threading
 import weakref
 
 import numpy as np
 import psutil
 import pytest
+import soundfile
 import torch
 from harness import (
     COMMIT,
@@ -493,6 +495,7 @@ def test_23_a_speech_model_refuses_audio(piper):
         {"text": b"x"},
         {"live": "no"},
         {"on_finish": 3},
+        {"on_finish": asyncio.sleep},
     ],
 )
 def test_a_bad_value_is_refused_by_name(cascade, setting):
@@ -690,3 +693,43 @@ def test_a_closed_runtime_frees_its_model_without_the_cycle_collector():
         assert [tensor() for tensor in tensors] == [None] * 3
     finally:
         gc.enable()
+
+
+def test_numpy_numbers_mean_what_pythons_do(cascade):
+    settings = {"max_seconds": np.uint8(30), "seed": np.int8(3), "audio": np.False_, "top_k": np.int8(5)}
+    plain = {name: value.item() for name, value in settings.items()}
+    assert_same(run(cascade, sound(3), **settings), run(cascade, sound(3), **plain))
+    assert antiphon.Limits(sessions=np.uint8(255)).sessions + 1 == 256
+    with cascade.open(text="Hello") as session:
+        assert session.receive(np.float32("inf"))
+
+
+def test_a_dropped_session_is_collected_although_another_runtime_has_opened(piper):
+    cycle = [piper.open()]
+    cycle.append(cycle)
+    with load("piper"):
+        del cycle
+        gc.collect()
+        wait_for(lambda: piper.stats().sessions == 0)
+
+
+def test_a_cancelled_aopen_closes_its_session(piper):
+    finished = []
+
+    async def main():
+        opening = asyncio.create_task(piper.aopen(on_finish=finished.append))
+        for _ in range(2):
+            await asyncio.sleep(0)
+        wait_for(lambda: piper.stats().sessions)
+        opening.cancel()
+        await asyncio.to_thread(wait_for, lambda: finished)
+
+    asyncio.run(main())
+    assert finished[0].done == Done("closed")
+
+
+@pytest.mark.parametrize("container", ["FLAC", "OGG", "WAV"])
+def test_the_bytes_of_a_file_are_not_taken_for_pcm(cascade, container):
+    soundfile.write(file := io.BytesIO(), sound(0.1), 16_000, format=container)
+    with cascade.open() as session, pytest.raises(antiphon.InvalidInput, match=f"(?i){container}"):
+        session.send(file.getvalue())
