@@ -1,7 +1,9 @@
 """The engine's own cost: the time of a tick in which every session steps an empty stage and emits its audio."""
 
+import asyncio
 import statistics
 import time
+from collections import deque
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from antiphon._runner import Runner
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.stage import Stage
 from antiphon.profiling.tables import Row
+from antiphon.scheduler.events import Audio
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.scheduler import Scheduler
 from antiphon.scheduler.session import Kind, Plan, Session
@@ -34,9 +37,11 @@ def run(device: torch.device, rounds: int = 10, ticks: int = 30) -> list[Row]:
     """The host's part is the same on any device. Callers' reading is outside the timed part, as it is their work."""
     rows = []
     measured: dict[int, list[float]] = {sessions: [] for sessions in SESSIONS}
+    yardstick: dict[int, list[float]] = {sessions: [] for sessions in SESSIONS}
     for _ in range(rounds):  # the sizes take turns, so that a busy spell of the machine falls on all of them
         for sessions, times in measured.items():
             times += _tick_times(sessions, ticks)
+            yardstick[sessions] += asyncio.run(_asyncio_tick_times(sessions, ticks))
     for sessions, times in measured.items():
         times.sort()
         median = statistics.median(times)
@@ -46,6 +51,7 @@ def run(device: torch.device, rounds: int = 10, ticks: int = 30) -> list[Row]:
                 "tick_ms": median * 1e3,
                 "tick_p99_ms": times[len(times) * 99 // 100] * 1e3,
                 "us_per_session": median / sessions * 1e6,
+                "bare_asyncio_ms": statistics.median(yardstick[sessions]) * 1e3,
                 "target_ms": TARGET_MS * sessions / 256,
                 "met": median * 1e3 < TARGET_MS * sessions / 256,
             }
@@ -76,3 +82,30 @@ def _tick_times(sessions: int, ticks: int) -> list[float]:
     if (emitted := sum(call.output.sent_events for call in calls)) < sessions * (ticks + 1):
         raise RuntimeError(f"{sessions} sessions emitted only {emitted} frames in {ticks + 1} ticks")
     return times[1:]  # the first starts the coroutines
+
+
+async def _asyncio_tick_times(sessions: int, ticks: int) -> list[float]:
+    """A yardstick for the machine: tasks that await a future and queue a frame, with no batch, bound or deadline."""
+    loop = asyncio.get_running_loop()
+    waiting: list[asyncio.Future[int]] = []
+
+    async def converse(events: deque[Audio]) -> None:
+        while True:
+            waiting.append(future := loop.create_future())
+            await future
+            events.append(Audio(_FRAME, 24_000))
+
+    queues: list[deque[Audio]] = [deque() for _ in range(sessions)]
+    tasks = [asyncio.create_task(converse(events)) for events in queues]
+    times = []
+    for _ in range(ticks + 1):
+        started = time.perf_counter()
+        for _ in range(len(waiting)):
+            waiting.pop().set_result(0)
+        await asyncio.sleep(0)
+        times.append(time.perf_counter() - started)
+        for events in queues:
+            events.clear()
+    for task in tasks:
+        task.cancel()
+    return times[1:]

@@ -47,7 +47,7 @@ class Waves:
         self._owed.discard(key)
         if stage.prefill:
             self._owed = {key for key, head in heads.items() if head.task.session.live and not head.stage.prefill}
-        entries = [entry for _ in range(min(len(lane), stage.max_batch)) if (entry := heappop(lane))[2].queued]
+        entries = [entry for entry in _pop(lane, stage.max_batch) if entry[2].queued]
         while stage.prefill and len(entries) > 1 and _tokens(entries) > self._prefill_tokens:
             heappush(lane, entries.pop())
         wave = [entry[2] for entry in entries]
@@ -63,6 +63,14 @@ class Waves:
             if not lane:
                 del self._lanes[key]
         return {key: lane[0][2] for key, lane in self._lanes.items()}
+
+
+def _pop(lane: _Lane, count: int) -> _Lane:
+    if len(lane) > 4 * count:
+        return [heappop(lane) for _ in range(count)]
+    lane.sort()  # a sorted list is a heap, and this is several times cheaper than popping most of it
+    first, lane[:count] = lane[:count], []
+    return first
 
 
 def _tokens(entries: _Lane) -> float:

@@ -1,4 +1,5 @@
 import pytest
+import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from piper.phonemize_espeak import EspeakPhonemizer
@@ -87,7 +88,7 @@ def test_plain_prose_is_unchanged(text):
 @given(st.lists(st.sampled_from([*"[]<>\x01\\`*a ", "&#91;", "&lt;"]) | st.text(max_size=2)), st.booleans())
 def test_no_text_reaches_the_escapes_of_espeak(pieces, english):
     result = spoken("".join(pieces), english)
-    assert result.isprintable()
+    assert not regex.search(r"\p{C}|[^\S ]", result)  # by regex's Unicode, which is newer than Python's
     assert not set(result) & set("[]<>")
 
 
