@@ -20,7 +20,7 @@ from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.scheduler import Scheduler
 from antiphon.scheduler.session import Kind, Plan, Session
 
-SESSIONS = (256, 640, 1280, 2560)
+SESSIONS = (256, 512, 1280, 2560)  # whole waves, so that a tick steps each session exactly once
 TARGET_MS = 1.5  # per 256 sessions
 _FRAME = np.zeros(1920, np.float32)  # 80 ms at 24 kHz
 
