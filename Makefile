@@ -8,8 +8,9 @@ QUESTION := What is the capital of France, and what is it known for?
 # Without a card, Triton's kernels run under its interpreter, which needs a process of its own.
 INTERPRET := $(if $(CARD),,TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=)
 comma := ,
+REFERENCES := stepaudio2-minicpmo==0.1.1 s3tokenizer==0.3.0 sglang-omni==0.1.9 vllm-omni==0.30.0 torchaudio==2.11.1
 
-.PHONY: talk test test-full lint bench gpu-bundle gpu-check
+.PHONY: talk test test-full lint bench references gpu-bundle gpu-check
 
 # The shell reads IN and OUT from the environment, so that a file's name is never taken for a command.
 talk: export ANSWER := $(value OUT)
@@ -21,7 +22,7 @@ ifndef IN
 endif
 	$(BIN)/antiphon talk --output="$$ANSWER" -- "$${RECORDING:-build/question.wav}"
 
-test: lint gpu-bundle
+test: lint gpu-bundle references
 	$(BIN)/pytest -q -m "not full"
 	$(if $(CARD),,$(INTERPRET) $(BIN)/pytest -q -o python_files='test_triton_*.py')
 
@@ -39,6 +40,13 @@ lint: .venv/.test
 
 bench: .venv/.test
 	for name in voice host kernels; do $(BIN)/antiphon bench $$name || exit; done
+
+references: build/references
+
+# Oracles and peers. Some of them pin torch or list 80 dependencies, so they stay out of the environment.
+build/references: Makefile | .venv/.pip
+	rm -rf $@
+	$(PIP) --no-deps --no-compile --ignore-requires-python --only-binary :all: --target $@ $(REFERENCES)
 
 gpu-bundle: build/vllm
 

@@ -67,10 +67,10 @@ def reading(what: object) -> Iterator[None]:
     except KeyError as error:
         raise WeightsError(f"{what} lacks {error}") from error
     except Exception as error:
-        if isinstance(what, Path) and _is_pointer(what):
+        if isinstance(what, Path) and is_pointer(what):
             raise WeightsError(f"{what} is only a Git LFS pointer: run `git lfs pull`") from error
         raise WeightsError(f"cannot read {what}: {error}") from error
 
 
-def _is_pointer(path: Path) -> bool:
+def is_pointer(path: Path) -> bool:
     return path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs")

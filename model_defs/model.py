@@ -66,6 +66,7 @@ class Model(ABC):
     kind: ClassVar[Kind]
     settings: ClassVar[frozenset[str]]  # the options it takes, beyond seed, live, max_seconds and text
     live_per_core: ClassVar[float]  # sets the default of `Limits.live_sessions` on a CPU
+    clones: ClassVar[bool] = False  # its `voice` is a recording to imitate, and not a name
     input_rate: ClassVar[int] = 16_000
     output_rate: int
 

@@ -4,8 +4,10 @@ import copy
 import math
 import zlib
 from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Self
 
 import torch
@@ -13,11 +15,13 @@ from safetensors import safe_open
 from torch import Tensor
 
 from antiphon.kernels.linear import Linear
-from antiphon.model_defs.checkpoint import Checkpoint, reading
+from antiphon.model_defs.checkpoint import Checkpoint, is_pointer, reading
 from antiphon.model_defs.model import Precision
 from antiphon.scheduler.errors import WeightsError
 
 Loaders = Mapping[str, Callable[[], Tensor]]
+
+_MOST_NAMED = 5
 
 
 class Weights:
@@ -57,13 +61,23 @@ class Weights:
     def affine(self, name: str, *shape: int) -> tuple[Tensor, Tensor]:
         return self.get(f"{name}.weight", *shape), self.get(f"{name}.bias", shape[0])
 
+    def normed(self, name: str, *shape: int) -> Tensor:
+        """A weight that was trained as a direction and a gain per row, in either of torch's two spellings."""
+        old = self._loaders is not None and f"{self._prefix}{name}.weight_g" in self._loaders
+        keys = ("weight_g", "weight_v") if old else [f"parametrizations.weight.original{index}" for index in (0, 1)]
+        gain = self.stored(f"{name}.{keys[0]}", shape[0], *[1] * (len(shape) - 1)).float()
+        direction = self.stored(f"{name}.{keys[1]}", *shape).float()
+        weight: Tensor = direction * (gain / direction.flatten(1).norm(dim=1).view_as(gain))
+        return weight.to(self.device, self.precision.dtype)
+
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return Linear(weight, bias, int8=self.precision is Precision.INT8)
 
     def finish(self, *ignored: str) -> None:
-        """Fails if the checkpoint holds a tensor that nothing took: it would be a different model."""
-        if unused := sorted(name for name in self._unused if not name.endswith(ignored)):
-            raise WeightsError(f"{self.source} has {len(unused)} tensors that the model does not use: {unused[0]}, ...")
+        """Fails if the checkpoint holds a tensor that nothing took and no `ignored` glob matches."""
+        if unused := sorted(n for n in self._unused if not any(fnmatchcase(n, pattern) for pattern in ignored)):
+            named = ", ".join(unused[:_MOST_NAMED]) + ", ..." * (len(unused) > _MOST_NAMED)
+            raise WeightsError(f"{self.source} has {len(unused)} tensors that the model does not use: {named}")
 
 
 def safetensors_loaders(*paths: Path) -> Loaders:
@@ -81,6 +95,20 @@ def safetensors_loaders(*paths: Path) -> Loaders:
     return loaders
 
 
+def state_dict_loaders(path: Path) -> Loaders:
+    """From a file of `torch.save`. One that would run code, or build anything but tensors, is refused."""
+    with reading(path):
+        try:
+            state = torch.load(path, "cpu", weights_only=True)
+        except UnpicklingError as error:
+            if is_pointer(path):
+                raise
+            raise WeightsError(f"{path} is damaged, or holds objects besides tensors, which are never built") from error
+    if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
+        raise WeightsError(f"{path} is not a plain mapping of names to tensors")
+    return {name: tensor.detach for name, tensor in state.items()}
+
+
 def checkpoint_loaders(checkpoint: Checkpoint) -> Loaders:
     if whole := checkpoint.find("model.safetensors"):
         return safetensors_loaders(whole)
@@ -93,8 +121,10 @@ def checkpoint_loaders(checkpoint: Checkpoint) -> Loaders:
 def _noise(source: str, name: str, shape: tuple[int, ...]) -> Tensor:
     """Scaled so that a signal keeps its size through a layer."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(f"{source}/{name}".encode())))
-    if name == "model.embed_tokens.weight":  # a row is the signal itself, and is summed over nothing
+    if name.endswith("original0"):  # the length of each row of a normed weight
+        return values * 0.1 + 1
+    if name.endswith("model.embed_tokens.weight"):  # a row is the signal itself, and is summed over nothing
         return values
     if len(shape) > 1:
         return values.mul_(math.prod(shape[1:]) ** -0.5)
-    return values * 0.1 + name.endswith(("weight", "gamma"))  # a norm's gain is about 1, a bias about 0
+    return values * 0.1 + name.endswith(("weight", "gamma", "alpha"))  # a norm's gain is about 1, a bias about 0

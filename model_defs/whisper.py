@@ -17,7 +17,8 @@ from antiphon.scheduler.errors import Unsupported
 RATE = 16_000
 FRAME_SAMPLES = 320  # per encoder frame: two mel hops
 FRAMES = 1500
-_FFT = 400
+FFT = 400
+HOP = 160
 
 
 @dataclass(frozen=True)
@@ -39,21 +40,29 @@ class WhisperConfig:
         return cls(*(config[key] for key in [*keys.split(), "max_target_positions"]))
 
 
+def mel_filters(mels: int, fft: int, rate: int, top_hertz: float) -> Tensor:
+    """[mels, fft / 2 + 1]. Slaney's scale: linear up to 1 kHz, which is mel 15, then 27 mels per factor of 6.4."""
+    steps = np.linspace(0, 15 + 27 * np.log(top_hertz / 1000) / np.log(6.4), mels + 2)
+    edges = np.where(steps < 15, steps * 200 / 3, 1000 * 6.4 ** ((steps - 15) / 27))
+    hertz = np.fft.rfftfreq(fft, 1 / rate)
+    triangles = [np.interp(hertz, edges[i : i + 3], [0, 2 / (edges[i + 2] - edges[i]), 0]) for i in range(mels)]
+    return torch.tensor(np.stack(triangles), dtype=torch.float32)
+
+
 class LogMel:
     def __init__(self, mels: int, device: torch.device) -> None:
-        # Slaney's scale is linear up to 1 kHz, which is mel 15, and has 27 mels per factor of 6.4 above.
-        steps = np.linspace(0, 15 + 27 * np.log(RATE / 2000) / np.log(6.4), mels + 2)
-        edges = np.where(steps < 15, steps * 200 / 3, 1000 * 6.4 ** ((steps - 15) / 27))
-        hertz = np.fft.rfftfreq(_FFT, 1 / RATE)
-        triangles = [np.interp(hertz, edges[i : i + 3], [0, 2 / (edges[i + 2] - edges[i]), 0]) for i in range(mels)]
-        self._filters = torch.tensor(np.stack(triangles), dtype=torch.float32, device=device)
-        self._window = torch.hann_window(_FFT).to(device)
+        self._filters = mel_filters(mels, FFT, RATE, RATE / 2).to(device)
+        self._window = torch.hann_window(FFT).to(device)
 
     def __call__(self, samples: Tensor) -> Tensor:
         """[B, samples] to [B, mels, samples / 160]."""
-        spectrum = torch.stft(samples, _FFT, FRAME_SAMPLES // 2, window=self._window, return_complex=True)[..., :-1]
-        levels = (self._filters @ torch.view_as_real(spectrum).square().sum(-1)).clamp_min(1e-10).log10()
+        levels = self.levels(F.pad(samples, (FFT // 2, FFT // 2), "reflect"))[..., :-1]
         return (levels.maximum(levels.amax((1, 2), keepdim=True) - 8) + 4) / 4
+
+    def levels(self, samples: Tensor) -> Tensor:
+        """log10 of the power in each whole window of `samples`, with no padding and no floor but -10."""
+        spectrum = torch.stft(samples, FFT, HOP, window=self._window, center=False, return_complex=True)
+        return (self._filters @ torch.view_as_real(spectrum).square().sum(-1)).clamp_min(1e-10).log10()
 
 
 class Encoder:

@@ -58,7 +58,7 @@ class Thinker(Stage):
             dtype=setup.precision.dtype,
         )
         self._decoder = _Decoder(config, weights, self.kv)
-        weights.finish("lm_head.weight", "rotary_emb.inv_freq")
+        weights.finish("lm_head.weight", "*.rotary_emb.inv_freq")
 
         unnamed = range(self.format.tokenizer.get_vocab_size(), config.vocabulary)  # a table is often padded
         banned = token_mask(config.vocabulary, unnamed, setup.device) if unnamed else None

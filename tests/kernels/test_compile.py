@@ -1,12 +1,14 @@
 """Compiles every Triton kernel for H100 and GB200, as the public functions launch it. Needs no GPU."""
 
 import ast
+import pkgutil
 import re
 import subprocess
-import sys
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import launches
 import pytest
 import torch
 
@@ -15,63 +17,15 @@ from antiphon import kernels
 triton = pytest.importorskip("triton")
 
 SHARED_BYTES = 227 * 1024  # per block, on both cards
+GROUPS = [module.name for module in pkgutil.iter_modules(launches.__path__)]
 
 
-def empty(*shape, dtype=torch.float32):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def thinker(rows, dtype, width, hidden, heads, kv_heads, dim, normed):
-    x, pages = empty(rows, width, dtype=dtype), empty(9, 16, kv_heads, dim, dtype=dtype)
-    kernels.rms_norm(x, x[0], 1e-5)
-    kernels.rms_norm(x, x[0], 1e-5, x)
-    kernels.swiglu(empty(rows, 2 * hidden, dtype=dtype))
-    qkv, cells = empty(rows, (heads + 2 * kv_heads) * dim, dtype=dtype), empty(rows, dtype=torch.int64)
-    norms = (empty(dim, dtype=dtype), empty(dim, dtype=dtype), 1e-6) if normed else None
-    kernels.rope_write(qkv, cells, pages, pages, (empty(rows, dim), empty(rows, dim)) if heads else None, norms)
-
-
-def sampler(rows, dtype, vocab, remembered):
-    ids = empty(rows, dtype=torch.int64)
-    extras = {"history": empty(9, remembered, dtype=torch.int32), "banned": empty(vocab, dtype=torch.bool)}
-    kernels.sample(empty(rows, vocab, dtype=dtype), ids, empty(9, 4), ids, ids, **extras if remembered else {})
-
-
-def codec(rows, dtype, inputs, outputs, size, stride=1, residual=False, **options):
-    if stride > 1:
-        conv = kernels.pack_conv_transpose(empty(inputs, outputs, size), empty(outputs), stride)
-    else:
-        conv = kernels.pack_conv(empty(outputs, inputs, size), empty(outputs), 3)
-    x, state = empty(rows, 8 * rows, inputs, dtype=dtype), empty(9, conv.reach, inputs, dtype=dtype)
-    slots, frames = empty(rows, dtype=torch.int64), empty(rows, dtype=torch.int32)
-    options |= {"live": kernels.Live(frames, frames, rows, rows), "residual": x if residual else None}
-    kernels.stream_conv(x, conv.to("meta", dtype), state, slots, **options)
-    if residual:
-        kernels.stream_delay(x, state, slots)
-
-
-def run_models(rows):
-    thinker(rows, torch.bfloat16, 960, 2560, 15, 5, 64, normed=False)
-    thinker(rows, torch.bfloat16, 4096, 12288, 32, 8, 128, normed=True)
-    thinker(rows, torch.float32, 384, 1536, 0, 6, 64, normed=False)
-    sampler(rows, torch.bfloat16, 151_748, 512)
-    sampler(rows, torch.float32, 151_748, 0)
-    sampler(rows, torch.float32, 49_152, 64)
-    codec(rows, torch.float32, 192, 256, 7)
-    codec(rows, torch.float32, 256, 128, 16, stride=8, slope=0.1)
-    codec(rows, torch.float32, 128, 128, 7, slope=0.1, skip=9, residual=True)
-    codec(rows, torch.float32, 64, 32, 8, stride=4, slope=0.1)
-    codec(rows, torch.float32, 32, 32, 3, slope=0.1, skip=3, residual=True)
-    codec(rows, torch.float32, 32, 1, 7, slope=0.01, tanh=True)
-    codec(rows, torch.bfloat16, 512, 512, 11, slope=0.1, skip=15, residual=True)
-    codec(rows, torch.float16, 32, 1, 7, slope=0.01, tanh=True)
-
-
-def launched_in_source():
-    """The names in every `name[grid](...)` of the package."""
+def launched_in(files):
+    """The names in every `name[grid](...)` of these kernel files."""
     return {
         node.func.value.id
         for path in Path(kernels.__file__).parent.glob("*.py")
+        if path.stem in files
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript) and isinstance(node.func.value, ast.Name)
     }
@@ -94,15 +48,22 @@ def compiled(request, monkeypatch):
         results[kernel.hash] = kernel
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("antiphon.kernels.") and hasattr(module, "use_triton"):
+    for found in pkgutil.iter_modules(kernels.__path__):
+        if hasattr(module := import_module(f"antiphon.kernels.{found.name}"), "use_triton"):
             monkeypatch.setattr(module, "use_triton", lambda _: True)
     return results
 
 
-def test_every_kernel_compiles_once_and_fits(compiled, tmp_path):
-    run_models(rows=64)
-    assert {kernel.name for kernel in compiled.values()} == launched_in_source()
+def test_every_kernel_file_is_launched():
+    covered = {name for group in GROUPS for name in import_module(f"launches.{group}").KERNELS}
+    assert not launched_in({path.stem for path in Path(kernels.__file__).parent.glob("*.py")} - covered)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_every_kernel_compiles_once_and_fits(compiled, tmp_path, group):
+    launcher = import_module(f"launches.{group}")
+    launcher.run(rows=64)
+    assert {kernel.name for kernel in compiled.values()} >= launched_in(launcher.KERNELS)
     cubin, problems = tmp_path / "kernel.cubin", []
     for kernel in compiled.values():
         cubin.write_bytes(kernel.asm["cubin"])
@@ -113,6 +74,6 @@ def test_every_kernel_compiles_once_and_fits(compiled, tmp_path):
     assert not problems, "\n".join(problems)
 
     known = set(compiled)
-    run_models(rows=1)
-    run_models(rows=3)
+    launcher.run(rows=1)
+    launcher.run(rows=3)
     assert set(compiled) == known, "a batch size or a length caused a compilation"

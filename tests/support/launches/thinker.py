@@ -1,0 +1,23 @@
+import torch
+
+from antiphon import kernels
+
+from . import empty
+
+KERNELS = ["activation", "norm", "rope"]
+
+
+def thinker(rows, dtype, width, hidden, heads, kv_heads, dim, normed):
+    x, pages = empty(rows, width, dtype=dtype), empty(9, 16, kv_heads, dim, dtype=dtype)
+    kernels.rms_norm(x, x[0], 1e-5)
+    kernels.rms_norm(x, x[0], 1e-5, x)
+    kernels.swiglu(empty(rows, 2 * hidden, dtype=dtype))
+    qkv, cells = empty(rows, (heads + 2 * kv_heads) * dim, dtype=dtype), empty(rows, dtype=torch.int64)
+    norms = (empty(dim, dtype=dtype), empty(dim, dtype=dtype), 1e-6) if normed else None
+    kernels.rope_write(qkv, cells, pages, pages, (empty(rows, dim), empty(rows, dim)) if heads else None, norms)
+
+
+def run(rows):
+    thinker(rows, torch.bfloat16, 960, 2560, 15, 5, 64, normed=False)
+    thinker(rows, torch.bfloat16, 4096, 12288, 32, 8, 128, normed=True)
+    thinker(rows, torch.float32, 384, 1536, 0, 6, 64, normed=False)
