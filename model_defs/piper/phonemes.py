@@ -18,6 +18,9 @@ def phoneme_ids(c: VoiceConfig, text: str) -> Iterator[list[int]]:
         yield from (list(data[start : start + MOST_PHONEMES]) for start in range(0, len(data), MOST_PHONEMES))
         return
     with _ESPEAK:
+        # If other code in the process starts espeak again, its table of phonemes points into freed memory until the
+        # language changes.
+        _phonemizer().phonemize("en" if c.language == "eo" else "eo", "")
         sentences = _phonemizer().phonemize(c.language, text)
     ids = c.phoneme_ids
     for sentence in sentences:

@@ -4,7 +4,12 @@ import pytest
 
 from antiphon.profiling.vllm_bundle import pinned_requirement, unpack
 
-KEPT = {"vllm/__init__.py", "vllm/v1/ops.py", "vllm-1.0.dist-info/METADATA", "vllm-1.0.dist-info/licenses/LICENSE"}
+KEPT = {
+    "vllm/__init__.py",
+    "vllm/platforms/cuda.py",
+    "vllm-1.0.dist-info/METADATA",
+    "vllm-1.0.dist-info/licenses/LICENSE",
+}
 
 
 @pytest.fixture

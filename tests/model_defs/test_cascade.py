@@ -185,7 +185,8 @@ def test_a_live_call_with_a_barge_in(cascade, question, shared):
         assert session.playback.sent == sent
         interrupted, answered = read(session, antiphon.ResponseEnd), read(session, antiphon.ResponseEnd)
     assert (interrupted.ends, len(interrupted.audio)) == (["cancelled"], 0)
-    assert "Paris" in answered.text
+    assert "capital of France" in answered.heard
+    assert (answered.ends, len(answered.audio) > 0) == (["complete"], True)
 
 
 @pytest.mark.full

@@ -29,6 +29,11 @@ from antiphon.profiling.graph_check import rerun
 pytestmark = pytest.mark.parametrize("model", MODELS)
 
 
+@pytest.fixture(autouse=True)
+def _batches_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(Setup, "heavy_batch", 32)
+
+
 @pytest.fixture
 def runtime(model):
     with load(model, sessions=6) as runtime:

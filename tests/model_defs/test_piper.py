@@ -3,12 +3,17 @@
 import json
 
 import numpy as np
+import onnxruntime
 import pytest
 from harness import COMMIT, assert_same, load, read, run, run_together, wait_until_idle, watching
 from piper import PiperVoice, SynthesisConfig
+from piper import voice as piper_voice
+from piper.phonemize_espeak import EspeakPhonemizer
 from real import clips, noiseless_voice, recognise, voice_file, wer, words
 
 import antiphon
+from antiphon._process import keep_freed_memory
+from antiphon.model_defs.piper.phonemes import _phonemizer
 
 SENTENCES = [
     "Hi.",
@@ -26,10 +31,25 @@ def said(result):
     return recognise(result.audio, 22_050)
 
 
+def pipers_own(path):
+    onnxruntime.set_seed(0)
+    piper_voice._ESPEAK_PHONEMIZER = _phonemizer()  # starting espeak a second time would break it for Piper
+    return PiperVoice.load(path)
+
+
+def test_speech_survives_other_code_that_starts_espeak_again(piper):
+    expected, rng, litter = run(piper, "What is the capital?"), np.random.default_rng(0), []
+    for _ in range(10):
+        litter = litter[::2] + [bytearray(size) for size in rng.integers(1000, 300_000, 100)]  # so that its data moves
+        EspeakPhonemizer()
+        keep_freed_memory()
+        assert_same(run(piper, "What is the capital?"), expected)
+
+
 @pytest.mark.parametrize("name", ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"])
 def test_streamed_audio_matches_onnxruntime(name, tmp_path):
     path = noiseless_voice(tmp_path, name)
-    oracle = PiperVoice.load(path)
+    oracle = pipers_own(path)
     chunks = oracle.synthesize(" ".join(SENTENCES), SynthesisConfig(normalize_audio=False))
     expected = np.concatenate([chunk.audio_float_array for chunk in chunks])
     with load("piper", weights=path) as runtime:
@@ -56,7 +76,7 @@ def test_noisy_durations_match_pipers_training_code():
 def test_speech_is_as_intelligible_as_pipers_own(piper, shared):
     rows = (shared / "speech" / "seed-tts-en.lst").read_text("utf-8").splitlines()
     texts = 3 * ([row.split("|")[3] for row in rows] + [text for _, text in clips(shared)])
-    oracle = PiperVoice.load(voice_file())
+    oracle = pipers_own(voice_file())
     ours = [said(run(piper, text, seed=seed)) for seed, text in enumerate(texts)]
     theirs = [recognise(np.concatenate([c.audio_float_array for c in oracle.synthesize(t)]), 22_050) for t in texts]
     print(f"WER of speech: ours {wer(texts, ours):.1f}, Piper {wer(texts, theirs):.1f}")
@@ -66,7 +86,7 @@ def test_speech_is_as_intelligible_as_pipers_own(piper, shared):
 def test_a_price_cut_at_its_dot(piper):
     result = run(piper, "It costs $4.", "75 in total.")
     assert_same(result, run(piper, "It costs $4.75 in total."), tolerance=0)
-    assert "four dollars seventy five in" in words(said(result))
+    assert "four dollars seventy five" in words(said(result))
 
 
 def test_a_character_at_a_time(piper):

@@ -2,18 +2,17 @@ import pytest
 import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from piper.phonemize_espeak import EspeakPhonemizer
 
+from antiphon.model_defs.piper.phonemes import _phonemizer
 from antiphon.model_defs.piper.spoken import spoken
 
 
 @pytest.fixture(scope="module")
 def sounds():
     """Each sentence's phonemes, without the stress marks and spaces that differ between digits and words."""
-    phonemizer = EspeakPhonemizer()
     return lambda text: [
         "".join(phoneme for phoneme in sentence if phoneme not in "\u02c8\u02cc\u02b2 ")
-        for sentence in phonemizer.phonemize("en", text)
+        for sentence in _phonemizer().phonemize("en", text)
     ]
 
 

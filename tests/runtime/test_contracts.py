@@ -32,6 +32,7 @@ from harness import (
 
 import antiphon
 from antiphon import Audio, Done, Heard, ResponseEnd, SpeechStarted, Text
+from antiphon._process import keep_freed_memory
 from antiphon._runner import Runner, _Step
 from antiphon.profiling.graph_check import rerun
 
@@ -551,6 +552,7 @@ def test_a_thousand_callers_vanish_at_every_stage_and_leave_nothing(cascade):
         assert [stage.name for stage, _ in waves].count(name) <= 1  # the step that it was in, and no more
         if number in (199, 999):
             gc.collect()
+            keep_freed_memory()  # which first hands back what is free
             resident.append(psutil.Process().memory_info().rss)
     wait_for(lambda: threading.active_count() <= threads)
     assert resources(cascade) == before
