@@ -1,4 +1,4 @@
-"""Streaming convolution for codecs, channels last, with each session's history kept in its slot."""
+"""Convolution for codecs, channels last: over a stream with its history in the slot, or over a whole window."""
 
 import platform
 from dataclasses import dataclass, replace
@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._sine import folded_sine
 from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _BLOCK_STEPS = 128
 _COPY_BLOCK = 32
+_SNAKE_EPSILON = 1e-9
 _WINDOW_VARIES = ["slots_ptr", "start_ptr", "length_ptr", "rate", "lag", "steps", "history"]
 
 
@@ -56,17 +58,27 @@ class Live:
     lag: int  # steps by which this layer's input trails the stream
 
 
+def pack_snake(alpha: Tensor) -> Tensor:
+    """[2, C], for x + sin(alpha * x) ** 2 / alpha: the frequencies, then the gains."""
+    return torch.stack((alpha.float(), 1 / (alpha.float() + _SNAKE_EPSILON)))
+
+
 def pack_conv(weight: Tensor, bias: Tensor | None, dilation: int = 1) -> ConvWeight:
     """Packs the weight of a `conv1d`, [Cout, Cin, K]."""
     return ConvWeight(_pack(weight.permute(0, 2, 1)), None if bias is None else bias.contiguous(), dilation, 1)
 
 
-def pack_conv_transpose(weight: Tensor, bias: Tensor | None, stride: int) -> ConvWeight:
-    """Packs the weight of a `conv_transpose1d`, [Cin, Cout, K], as a convolution with one output per phase."""
-    inputs, outputs, size = weight.shape
-    if size % stride:
-        raise ValueError(f"a transposed convolution's size ({size}) must be a multiple of its stride ({stride})")
-    phases = weight.reshape(inputs, outputs, size // stride, stride).flip(2).permute(3, 1, 2, 0).flatten(0, 1)
+def pack_conv_transpose(weight: Tensor, bias: Tensor | None, stride: int, *, centred: bool = False) -> ConvWeight:
+    """Packs the weight of a `conv_transpose1d`, [Cin, Cout, K], as a convolution with one output per phase.
+
+    `centred` is for `window_conv`, which then gives the result of a padding of (K - stride) / 2.
+    """
+    size = weight.shape[2]
+    if centred and (size < stride or (size - stride) % 2):
+        raise ValueError(f"a transposed convolution of size {size} and stride {stride} has no centre")
+    before = (stride - size) // 2 % stride if centred else 0  # zeros that make the padding a whole number of steps
+    weight = F.pad(weight, (before, -(before + size) % stride))
+    phases = weight.unflatten(2, (-1, stride)).flip(2).permute(3, 1, 2, 0).flatten(0, 1)
     return ConvWeight(_pack(phases), None if bias is None else bias.repeat(stride), 1, stride)
 
 
@@ -100,15 +112,63 @@ def stream_conv(
         return stream_conv_reference(
             x, conv, state, slots, live=live, slope=slope, skip=skip, residual=residual, tanh=tanh
         )
+    window = _window_arguments(x, state, slots, live)
+    y = _launch(window, conv, slope=slope, skip=skip, residual=residual, tanh=tanh)
+    _save_history(window)
+    return y
+
+
+def window_conv(
+    x: Tensor,
+    conv: ConvWeight,
+    lengths: Tensor,
+    *,
+    slope: float = 1.0,
+    snake: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """[B, T, Cin] to [B, T * stride, Cout], centred, with zeros before each row and after its `lengths` steps.
+
+    The input goes through leaky ReLU or a `snake` from `pack_snake`. Past a row's end, the output means nothing.
+    """
+    if conv.reach % 2:
+        raise ValueError(f"a convolution that reaches back {conv.reach} has no centre")
+    if snake is not None and (slope != 1 or snake.shape != (2, x.shape[2])):
+        raise ValueError("a snake needs a frequency and a gain for each channel, and goes without a slope")
+    if not use_triton(x):
+        return window_conv_reference(x, conv, lengths, slope=slope, snake=snake, residual=residual)
+    window = dict.fromkeys(("state_ptr", "slots_ptr", "slot_stride", "start_ptr")) | {
+        "x_ptr": x.contiguous(),
+        "length_ptr": lengths.contiguous(),
+        "rate": 1,
+        "lag": 0,
+        "steps": x.shape[1],
+        "history": conv.reach // 2,
+        "CHANNELS": x.shape[2],
+    }
+    return _launch(window, conv, slope=slope, snake=snake, residual=residual)
+
+
+def _launch(
+    window: dict[str, Any],
+    conv: ConvWeight,
+    *,
+    slope: float,
+    residual: Tensor | None,
+    snake: Tensor | None = None,
+    skip: int | None = None,
+    tanh: bool = False,
+) -> Tensor:
+    x: Tensor = window["x_ptr"]
     rows, steps, channels = x.shape
     outputs, _, _, taps = conv.weight.shape
     y = x.new_empty((rows, steps * conv.stride, outputs // conv.stride))
-    window = _window_arguments(x, state, slots, live)
     block_out = min(max(next_power_of_2(outputs), 16), 64)
     _convolve[(cdiv(rows * steps, _BLOCK_STEPS), cdiv(outputs, block_out))](
         **window,
         weight_ptr=conv.weight.permute(0, 2, 3, 1).contiguous(),
         bias_ptr=conv.bias,
+        snake_ptr=None if snake is None else snake.contiguous(),
         residual_ptr=None if residual is None else residual.contiguous(),
         y_ptr=y,
         total=rows * steps,
@@ -124,7 +184,6 @@ def stream_conv(
         num_warps=8,
         num_stages=3,
     )
-    _save_history(window)
     return y
 
 
@@ -185,23 +244,53 @@ def stream_conv_reference(
     if slope != 1:
         read = F.leaky_relu(read, slope, inplace=skip is None)
     skipped = None if skip is None else window[:, skip : skip + steps]
-    fast = _ONEDNN and x.is_cpu and x.dtype == torch.float32
-    if fast and skipped is not None and rows == 1 and slope != 1:  # `read` is a copy, so the sum can go in the window
-        y = skipped
+    if _onednn_takes(x) and skipped is not None and rows == 1 and slope != 1:
+        y = skipped  # `read` is a copy, so the sum can go in the window
         torch.ops.mkldnn._convolution_pointwise_.binary(
             _image(y), _image(read), *conv.for_onednn, "add", None, None, [], None
         )
     else:
-        if fast:
-            y = torch.ops.mkldnn._convolution_pointwise(_image(read), *conv.for_onednn, "none", [], "")
-        else:
-            y = F.conv2d(_image(read), conv.weight, conv.bias, dilation=(1, conv.dilation))
-        y = y.permute(0, 2, 3, 1).reshape(rows, steps * conv.stride, -1)
+        y = _unpadded_conv(read, conv)
         if skipped is not None:
             y += skipped
     if residual is not None:
         y += residual
     return y.tanh_() if tanh else y
+
+
+def window_conv_reference(
+    x: Tensor,
+    conv: ConvWeight,
+    lengths: Tensor,
+    *,
+    slope: float = 1.0,
+    snake: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    rows, steps, channels = x.shape
+    centre = conv.reach // 2
+    window = x.new_empty((rows, steps + conv.reach, channels))
+    middle = window[:, centre : centre + steps]
+    if snake is None:
+        F.leaky_relu(middle.copy_(x), slope, inplace=True)
+    else:
+        torch.addcmul(x, (x * snake[0]).sin_().square_(), snake[1], out=middle)
+    _silence(window, Live(torch.zeros_like(lengths), lengths.clamp_max(steps), 1, 0), centre)
+    y = _unpadded_conv(window, conv)
+    return y if residual is None else y.add_(residual)
+
+
+def _onednn_takes(x: Tensor) -> bool:
+    return _ONEDNN and x.is_cpu and x.dtype == torch.float32
+
+
+def _unpadded_conv(x: Tensor, conv: ConvWeight) -> Tensor:
+    y: Tensor
+    if _onednn_takes(x):
+        y = torch.ops.mkldnn._convolution_pointwise(_image(x), *conv.for_onednn, "none", [], "")
+    else:
+        y = F.conv2d(_image(x), conv.weight, conv.bias, dilation=(1, conv.dilation))
+    return y.permute(0, 2, 3, 1).reshape(len(x), (x.shape[1] - conv.reach) * conv.stride, -1)
 
 
 def _image(x: Tensor) -> Tensor:
@@ -246,9 +335,12 @@ def _live_span(
     width: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The window indices [first, end) that hold signal."""
-    if start_ptr is None:
+    if length_ptr is None:
         first = 0
         end = width
+    elif start_ptr is None:
+        first = behind
+        end = tl.minimum(behind + tl.load(length_ptr + row).to(tl.int32) * rate, width)
     else:
         origin = behind - tl.load(start_ptr + row).to(tl.int64) * rate  # a length may be "unknown yet": 2**31 - 1
         first = tl.minimum(tl.maximum(origin, 0), width).to(tl.int32)
@@ -258,7 +350,7 @@ def _live_span(
 
 @jit()
 def _read(
-    past: tl.tensor,
+    past: tl.tensor | None,
     fresh: tl.tensor,
     history: tl.tensor,
     first: tl.tensor,
@@ -269,25 +361,28 @@ def _read(
 ) -> tl.tensor:
     """window[index, channel], where `past` and `fresh` point to a row's state and to its x."""
     at = index * CHANNELS + channel
-    # Choosing between whole tiles of pointers, not between their bases, keeps the loads 16 bytes wide.
-    pointers = tl.where(index < history, past + at, fresh - history * CHANNELS + at)
+    pointers = fresh - history * CHANNELS + at
+    if past is not None:
+        # Choosing between whole tiles of pointers, not between their bases, keeps the loads 16 bytes wide.
+        pointers = tl.where(index < history, past + at, pointers)
     return tl.load(pointers, (index >= first) & (index < end) & (channel < CHANNELS), 0.0)
 
 
 @jit(varying=[*_WINDOW_VARIES, "total", "taps", "dilation", "skip"])
 def _convolve(
     x_ptr: tl.tensor,
-    state_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    state_ptr: tl.tensor | None,
+    slots_ptr: tl.tensor | None,
     start_ptr: tl.tensor | None,
     length_ptr: tl.tensor | None,
     rate: tl.tensor,
     lag: tl.tensor,
     steps: tl.tensor,
     history: tl.tensor,
-    slot_stride: tl.tensor,
+    slot_stride: tl.tensor | None,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor | None,
+    snake_ptr: tl.tensor | None,
     residual_ptr: tl.tensor | None,
     y_ptr: tl.tensor,
     total: tl.tensor,
@@ -307,7 +402,7 @@ def _convolve(
     output = tl.program_id(1) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[None, :]
     row = tl.minimum(flat, total - 1) // steps
     step = flat % steps
-    past = state_ptr + tl.load(slots_ptr + row) * slot_stride
+    past = None if state_ptr is None else state_ptr + tl.load(slots_ptr + row) * slot_stride
     fresh = x_ptr + row.to(tl.int64) * steps * CHANNELS
     first, end = _live_span(start_ptr, length_ptr, row, rate, lag + history, history + steps)
 
@@ -319,6 +414,11 @@ def _convolve(
         x = _read(past, fresh, history, first, end, step + tap * dilation, channel[None, :], CHANNELS)
         if slope is not None:
             x = tl.where(x < 0, (x.to(tl.float32) * slope).to(x.dtype), x)
+        if snake_ptr is not None:
+            frequency = tl.load(snake_ptr + channel, channel < CHANNELS, 0.0)[None, :]
+            gain = tl.load(snake_ptr + CHANNELS + channel, channel < CHANNELS, 0.0)[None, :]
+            wave = folded_sine(x.to(tl.float32) * frequency)[0]
+            x = (x.to(tl.float32) + wave * wave * gain).to(x.dtype)
         at = (output * taps + tap) * CHANNELS + channel[:, None]
         weight = tl.load(weight_ptr + at, (output < OUTPUTS) & (channel[:, None] < CHANNELS), 0.0)
         # Plain tf32 keeps 10 bits, which a deep decoder makes audible. Three products recover float32's accuracy.

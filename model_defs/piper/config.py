@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from antiphon.model_defs.checkpoint import read_json, reading
+from antiphon.model_defs.onnx_file import read_onnx
 from antiphon.model_defs.weights import Loaders
-from antiphon.scheduler.errors import Unsupported, WeightsError
+from antiphon.scheduler.errors import Unsupported
 
 
 @dataclass(frozen=True)
@@ -46,20 +47,15 @@ TINY = replace(
 
 def read_voice(path: Path, settings_path: Path) -> tuple[VoiceConfig, Loaders]:
     """The graph is read as data and never run."""
-    import onnx
-
     settings = read_json(settings_path)
     if settings.get("num_speakers", 1) > 1:
         raise Unsupported(f"{path.name} has {settings['num_speakers']} speakers; only voices with one are supported")
     if (kind := settings.get("phoneme_type", "espeak")) != "espeak":
         raise Unsupported(f"{path.name} has phoneme_type {kind!r}; only espeak is supported")
+    nodes, stored = read_onnx(path)
     with reading(path):
-        graph = onnx.load(path, load_external_data=False).graph
-        if any(tensor.external_data for tensor in graph.initializer):
-            raise WeightsError(f"{path} keeps tensors in other files")
-        stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
         arrays, steps = dict(stored), {}
-        for node in graph.node:  # the export folds some tensors and loses their names, but its nodes keep theirs
+        for node in nodes:  # the export folds some tensors and loses their names, but its nodes keep theirs
             name = ".".join(node.name.split("/")[1:-1])
             role = {"Conv": "weight", "ConvTranspose": "weight", "Gather": "weight", "Exp": "minus_logs"}.get(
                 node.op_type

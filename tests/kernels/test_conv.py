@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from antiphon.kernels import Live, pack_conv, pack_conv_transpose, stream_conv, stream_delay
+from antiphon.kernels.conv import pack_snake, window_conv
 
 SLOTS = torch.tensor([3, 1])
 CUTS = [[40], [1] * 40, [3, 20, 1, 16]]
@@ -24,7 +25,7 @@ def test_streamed_equals_a_whole_causal_convolution(cuts, size, dilation, spare)
 
 
 @pytest.mark.parametrize("cuts", CUTS)
-@pytest.mark.parametrize(("size", "stride"), [(16, 8), (4, 4), (6, 2)])
+@pytest.mark.parametrize(("size", "stride"), [(16, 8), (4, 4), (6, 2), (11, 5)])
 def test_streamed_equals_a_whole_transposed_convolution(cuts, size, stride):
     x, weight, bias = torch.randn(2, 40, 8), torch.randn(8, 4, size), torch.randn(4)
     conv = pack_conv_transpose(weight, bias, stride)
@@ -50,6 +51,35 @@ def test_live_reproduces_a_symmetric_decoder_over_stale_state(chunk):
         torch.testing.assert_close(torch.cat(outs, 1)[row, 2 + 6 :][: 4 * length], expected.T)
 
 
+def ragged(lengths, steps, channels):
+    x = torch.randn(len(lengths), steps, channels)
+    return x.masked_fill((torch.arange(steps) >= torch.tensor(lengths)[:, None])[..., None], torch.nan)
+
+
+@pytest.mark.parametrize(("size", "dilation"), [(1, 1), (3, 1), (11, 5)])
+def test_a_window_is_padded_at_each_rows_own_ends(size, dilation):
+    lengths, alpha = [30, 1, 17], torch.tensor([0.5, -2.0, 9.0, 0.0])
+    x, weight, bias = ragged(lengths, 30, 4), torch.randn(4, 4, size), torch.randn(4)
+    before, conv = x.clone(), pack_conv(weight, bias, dilation)
+    ours = window_conv(x, conv, torch.tensor(lengths), snake=pack_snake(alpha), residual=x)
+    torch.testing.assert_close(x, before, equal_nan=True)
+    for row, length in enumerate(lengths):
+        given = x[row, :length]
+        snaked = given + ((given * alpha).sin() ** 2 / alpha).nan_to_num()
+        expected = given + F.conv1d(snaked.T, weight, bias, padding="same", dilation=dilation).T
+        torch.testing.assert_close(ours[row, :length], expected)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(16, 8), (11, 5), (7, 3), (4, 4), (12, 2)])
+def test_a_centred_transposed_convolution(size, stride):
+    lengths = [9, 1, 4]
+    x, weight, bias = ragged(lengths, 9, 8), torch.randn(8, 4, size), torch.randn(4)
+    ours = window_conv(x, pack_conv_transpose(weight, bias, stride, centred=True), torch.tensor(lengths), slope=0.1)
+    for row, length in enumerate(lengths):
+        expected = F.conv_transpose1d(F.leaky_relu(x[row, :length].T, 0.1), weight, bias, stride, (size - stride) // 2)
+        torch.testing.assert_close(ours[row, : length * stride], expected.T)
+
+
 def test_a_step_changes_only_its_own_slots_and_none_of_its_inputs():
     x, residual, state = torch.randn(2, 3, 4), torch.randn(2, 3, 4), torch.randn(4, 6, 4)
     conv, before = pack_conv(torch.randn(4, 4, 3), None), [tensor.clone() for tensor in (x, residual, state)]
@@ -73,8 +103,12 @@ def test_shapes_that_would_read_out_of_bounds_are_refused():
         stream_conv(x, conv, torch.zeros(4, 1, 4), SLOTS)
     with pytest.raises(ValueError, match="skip"):
         stream_conv(x, conv, torch.zeros(4, 2, 4), SLOTS, skip=3)
-    with pytest.raises(ValueError, match="multiple of its stride"):
-        pack_conv_transpose(torch.zeros(4, 4, 5), None, 2)
+    with pytest.raises(ValueError, match="no centre"):
+        pack_conv_transpose(torch.zeros(4, 4, 5), None, 2, centred=True)
+    with pytest.raises(ValueError, match="no centre"):
+        window_conv(x, pack_conv(torch.zeros(4, 4, 2), None), SLOTS)
+    with pytest.raises(ValueError, match="each channel"):
+        window_conv(x, conv, SLOTS, snake=pack_snake(torch.ones(3)))
 
 
 def test_meta_tensors():

@@ -2,17 +2,25 @@ import pytest
 import torch
 
 from antiphon.kernels import Live, pack_conv, pack_conv_transpose, stream_conv, stream_delay
-from antiphon.kernels.conv import stream_conv_reference, stream_delay_reference
+from antiphon.kernels.conv import (
+    pack_snake,
+    stream_conv_reference,
+    stream_delay_reference,
+    window_conv,
+    window_conv_reference,
+)
+from antiphon.kernels.istft import fourier_basis, inverse_stft, inverse_stft_reference
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 SLOTS = [3, 0, 1, 0]  # two padding rows
 REAL = [0, 2]
 
 
-def make(inputs, outputs, size, dilation=1, stride=1, bias=True):
+def make(inputs, outputs, size, dilation=1, stride=1, bias=True, centred=False):
     bias = torch.randn(outputs) if bias else None
     if stride > 1:
-        return pack_conv_transpose(torch.randn(inputs, outputs, size) * (inputs * size / stride) ** -0.5, bias, stride)
+        weight = torch.randn(inputs, outputs, size) * (inputs * size / stride) ** -0.5
+        return pack_conv_transpose(weight, bias, stride, centred=centred)
     return pack_conv(torch.randn(outputs, inputs, size) * (inputs * size) ** -0.5, bias, dilation)
 
 
@@ -55,6 +63,69 @@ def test_stream_conv(device, dtype, shape, steps, spare, options):
     assert ours.dtype == dtype
     torch.testing.assert_close(ours.cpu().float()[REAL], expected[REAL], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
     assert torch.equal(state.cpu().float()[1:], expected_state[1:])
+
+
+def ragged(steps, channels):
+    """A full row, an empty one, a short one and one that claims too much, with NaN after each one's end."""
+    lengths = torch.tensor([steps, 0, steps // 3, steps + 5])
+    outside = (torch.arange(steps) >= lengths[:, None])[..., None]
+    return torch.randn(len(lengths), steps, channels).masked_fill(outside, torch.nan), lengths
+
+
+@pytest.mark.parametrize(
+    ("shape", "steps", "options"),
+    [
+        ((80, 128, 7), 20, {}),
+        ((128, 64, 16, 1, 8), 9, {"slope": 0.1}),
+        ((64, 32, 11, 1, 5), 9, {"slope": 0.1}),
+        ((8, 4, 7, 1, 3), 70, {"slope": 0.1}),
+        ((64, 64, 11, 5), 45, {"snake": True}),
+        ((128, 128, 3), 33, {"snake": True, "residual": True}),
+        ((4, 4, 1), 3, {"snake": True}),
+        ((64, 18, 7), 41, {"slope": 0.01}),
+    ],
+)
+def test_window_conv(device, dtype, shape, steps, options):
+    conv = make(*shape, centred=True).to(device, dtype)
+    x, lengths = ragged(steps * (33 if device.type == "cuda" else 1), shape[0])
+    x, options = x.to(dtype), dict(options)
+    if "snake" in options:
+        options["snake"] = pack_snake(torch.randn(shape[0]) * 5)
+    if "residual" in options:
+        options["residual"] = torch.randn(x.shape).to(dtype)
+
+    def moved(change):
+        return {name: change(value) if torch.is_tensor(value) else value for name, value in options.items()}
+
+    expected = window_conv_reference(x.float(), conv.to("cpu", torch.float32), lengths, **moved(torch.Tensor.float))
+    ours = window_conv(x.to(device), conv, lengths.to(device), **moved(lambda tensor: tensor.to(device)))
+    assert ours.dtype == dtype
+    torch.testing.assert_close(ours.cpu().float(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+def test_the_snake_is_accurate_over_many_turns(device):
+    x = torch.linspace(-3000, 3000, 4096).view(1, -1, 16)
+    snake = torch.stack((torch.ones(16), torch.full((16,), 1e6)))  # the gain makes the sine outweigh x
+    ours = window_conv(
+        x.to(device),
+        pack_conv(torch.eye(16)[..., None], None).to(device),
+        torch.tensor([256], device=device),
+        snake=snake.to(device),
+    )
+    torch.testing.assert_close((ours.cpu().double() - x) / 1e6, x.double().sin() ** 2, atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize(("size", "hop", "frames"), [(16, 4, 130), (16, 4, 6), (8, 2, 65)])
+def test_inverse_stft(device, size, hop, frames):
+    x, lengths = ragged(frames * (59 if device.type == "cuda" else 1), size + 2)
+    x[..., size // 2 + 1 :] *= 10
+    x[0, 2, 1] = 7  # a magnitude above the cap
+    basis = fourier_basis(size)
+    for limit in (0.3, 99.0):
+        ours = inverse_stft(x.to(device), basis.to(device), lengths.to(device), hop, limit)
+        torch.testing.assert_close(
+            ours.cpu(), inverse_stft_reference(x, basis, lengths, hop, limit), atol=2e-5, rtol=2e-5
+        )
 
 
 @pytest.mark.parametrize(("steps", "history", "channels"), [(70, 5, 40), (3, 100, 4), (8, 0, 8)])
