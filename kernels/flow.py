@@ -1,0 +1,290 @@
+"""The parts of a flow-matching transformer that are not matrix products by a weight. All arithmetic is float32."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
+
+Affine = tuple[Tensor, Tensor]  # a norm's gain and shift
+
+_HEAD_EPS = 1e-5
+_EULER_BLOCK = 1024
+_BLOCK_FRAMES = 64
+_BLOCK_KEYS = 32
+_CHUNK_VARIES = ["lanes_ptr", "counts_ptr", "frames"]
+
+
+def modulated_norm(
+    x: Tensor, affine: Affine, eps: float, gated: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """With `gated` = (gate [D], branch), s = x + gate * branch. Returns (LayerNorm(s) * gain + shift, s)."""
+    if not use_triton(x):
+        return modulated_norm_reference(x, affine, eps, gated)
+    x = x.contiguous()
+    dim = x.shape[-1]
+    normed = torch.empty_like(x)
+    summed = x if gated is None else torch.empty_like(x)
+    gate, branch = (None, None) if gated is None else (gated[0], gated[1].contiguous())
+    block = next_power_of_2(dim)
+    _modulated_norm[(x.numel() // dim,)](
+        x, gate, branch, *affine, normed, summed, float(eps), dim, block, num_warps=min(max(block // 256, 1), 16)
+    )
+    return normed, summed
+
+
+def modulated_norm_reference(
+    x: Tensor, affine: Affine, eps: float, gated: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    summed = x if gated is None else torch.addcmul(x, *gated)
+    return F.layer_norm(summed, summed.shape[-1:], *affine, eps), summed
+
+
+def guided_euler(x: Tensor, velocities: Tensor, guidance: float, dt: float) -> Tensor:
+    """One step from x [B, ...]. `velocities` is [2B, ...]: each row's conditional one, then its unconditional one."""
+    if not use_triton(x):
+        return guided_euler_reference(x, velocities, guidance, dt)
+    x = x.contiguous()
+    moved, size = torch.empty_like(x), x[0].numel()
+    _guided_euler[(len(x), cdiv(size, _EULER_BLOCK))](
+        x, velocities.contiguous(), moved, float(guidance), float(dt), size, _EULER_BLOCK
+    )
+    return moved
+
+
+def guided_euler_reference(x: Tensor, velocities: Tensor, guidance: float, dt: float) -> Tensor:
+    return x.add(velocities[1::2].lerp(velocities[::2], 1 + guidance), alpha=dt)
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """Where each row's frames are, and where they go. Make a new one each step: what layers share is derived once."""
+
+    lanes: Tensor  # int64 [R]: the row's part of the cache
+    counts: Tensor  # int64 [R]: its frames, at least 1. The rest of the row is padding
+    lengths: Tensor  # int64 [R]: the leading cells of its lane that are in use
+    cells: Tensor  # int64 [R, T]: the cell that each frame replaces. A row names none twice
+    capacity: int  # cells in a lane
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """Additive, [R, 1, 1, capacity + T]."""
+        key = torch.arange(self.capacity + self.cells.shape[1], device=self.cells.device)
+        unused = (key >= self.lengths[:, None]) & (key < self.capacity)
+        hidden = unused | (key >= self.capacity + self.counts[:, None])
+        return torch.where(hidden, -torch.inf, 0.0)[:, None, None]
+
+    @cached_property
+    def writes(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Rows, frames and cells. Padding repeats the write of its row's last frame, which keeps the shape fixed."""
+        rows, frames = (torch.arange(size, device=self.cells.device) for size in self.cells.shape)
+        frames = torch.minimum(frames, self.counts[:, None] - 1)
+        return rows[:, None], frames, self.cells.gather(1, frames)
+
+
+def chunk_attention(qkv: Tensor, q_norm: Affine, k_norm: Affine, cache: Tensor, chunk: Chunk) -> Tensor:
+    """[R, T, 3, H, D] to [R, T, H * D]. Every frame sees its whole chunk and its lane of `cache` [S, 2, H, cells, D].
+
+    Queries and keys get a LayerNorm per head, and no position. Afterwards the chunk's keys and values are stored,
+    rounded to the cache's dtype. Unused cells and padding frames must be finite.
+    """
+    if not use_triton(qkv):
+        return chunk_attention_reference(qkv, q_norm, k_norm, cache, chunk)
+    if not cache[0].is_contiguous():
+        raise ValueError("each lane of the cache must be contiguous")
+    rows, frames, _, heads, dim = qkv.shape
+    out = qkv.new_empty((rows, frames, heads * dim))
+    shared: dict[str, Any] = {
+        "qkv_ptr": qkv.contiguous(),
+        "k_gain_ptr": k_norm[0],
+        "k_shift_ptr": k_norm[1],
+        "cache_ptr": cache,
+        "lanes_ptr": chunk.lanes.contiguous(),
+        "counts_ptr": chunk.counts.contiguous(),
+        "frames": frames,
+        "lane_stride": cache.stride(0),
+        "eps": _HEAD_EPS,
+        "HEADS": heads,
+        "DIM": dim,
+        "CELLS": cache.shape[3],
+        "BLOCK_FRAMES": _BLOCK_FRAMES,
+        "BLOCK_DIM": max(next_power_of_2(dim), 16),
+    }
+    grid = (rows, heads, cdiv(frames, _BLOCK_FRAMES))
+    _attend[grid](
+        **shared,
+        q_gain_ptr=q_norm[0],
+        q_shift_ptr=q_norm[1],
+        lengths_ptr=chunk.lengths.contiguous(),
+        out_ptr=out,
+        BLOCK_KEYS=_BLOCK_KEYS,
+        num_warps=8,
+        num_stages=2,
+    )
+    # A launch of its own, so that no program replaces a cell that another has yet to read.
+    _remember[grid](**shared, cells_ptr=chunk.cells.contiguous())
+    return out
+
+
+def chunk_attention_reference(qkv: Tensor, q_norm: Affine, k_norm: Affine, cache: Tensor, chunk: Chunk) -> Tensor:
+    q, k, v = qkv.unbind(2)
+    q = F.layer_norm(q, q.shape[-1:], *q_norm, _HEAD_EPS)
+    fresh = torch.stack((F.layer_norm(k, k.shape[-1:], *k_norm, _HEAD_EPS), v), 2)  # [R, T, 2, H, D]
+    window = torch.cat((cache.index_select(0, chunk.lanes), fresh.permute(0, 2, 3, 1, 4)), 3)
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), window[:, 0], window[:, 1], chunk.mask)
+    rows, frames, cells = chunk.writes
+    cache[chunk.lanes[:, None], :, :, cells] = fresh[rows, frames].to(cache.dtype)
+    return out.transpose(1, 2).flatten(2)
+
+
+@jit()
+def _layer_norm(
+    x: tl.tensor, gain_ptr: tl.tensor, shift_ptr: tl.tensor, column: tl.tensor, eps: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """Along the last axis, which is zero past DIM, and stays so."""
+    inside = column < DIM
+    centred = tl.where(inside, x - tl.sum(x, -1, keep_dims=True) / DIM, 0.0)
+    unit = centred * tl.rsqrt(tl.sum(centred * centred, -1, keep_dims=True) / DIM + eps)
+    return unit * tl.load(gain_ptr + column, inside, 0.0) + tl.load(shift_ptr + column, inside, 0.0)
+
+
+@jit()
+def _modulated_norm(
+    x_ptr: tl.tensor,
+    gate_ptr: tl.tensor | None,
+    branch_ptr: tl.tensor | None,
+    gain_ptr: tl.tensor,
+    shift_ptr: tl.tensor,
+    normed_ptr: tl.tensor,
+    summed_ptr: tl.tensor,
+    eps: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)
+    inside = column < DIM
+    at = tl.program_id(0).to(tl.int64) * DIM + column
+    x = tl.load(x_ptr + at, inside, 0.0)
+    if gate_ptr is not None:
+        x += tl.load(gate_ptr + column, inside, 0.0) * tl.load(branch_ptr + at, inside, 0.0)
+        tl.store(summed_ptr + at, x, inside)
+    tl.store(normed_ptr + at, _layer_norm(x, gain_ptr, shift_ptr, column, eps, DIM), inside)
+
+
+@jit(varying=["size"])
+def _guided_euler(
+    x_ptr: tl.tensor,
+    velocities_ptr: tl.tensor,
+    moved_ptr: tl.tensor,
+    guidance: tl.tensor,
+    dt: tl.tensor,
+    size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    start = tl.program_id(0).to(tl.int64) * size
+    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < size
+    conditional = tl.load(velocities_ptr + 2 * start + index, inside)
+    unconditional = tl.load(velocities_ptr + 2 * start + size + index, inside)
+    velocity = conditional + guidance * (conditional - unconditional)
+    tl.store(moved_ptr + start + index, tl.load(x_ptr + start + index, inside) + dt * velocity, inside)
+
+
+@jit()
+def _absorb(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, seen: tl.tensor, peak: tl.tensor, mass: tl.tensor, mixed: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One tile of a running softmax. At least one of its keys is `seen`."""
+    scores = tl.where(seen[None, :], tl.dot(q, tl.trans(k), input_precision="tf32x3"), float("-inf"))
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+    mixed = tl.dot(weights, v, mixed * fade[:, None], input_precision="tf32x3")
+    return higher, mass * fade + tl.sum(weights, 1), mixed
+
+
+@jit(varying=[*_CHUNK_VARIES, "lengths_ptr"])
+def _attend(
+    qkv_ptr: tl.tensor,
+    q_gain_ptr: tl.tensor,
+    q_shift_ptr: tl.tensor,
+    k_gain_ptr: tl.tensor,
+    k_shift_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    lanes_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    frames: tl.tensor,
+    lane_stride: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    CELLS: tl.constexpr,
+    BLOCK_FRAMES: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    width: tl.constexpr = HEADS * DIM
+    frame = tl.program_id(2) * BLOCK_FRAMES + tl.arange(0, BLOCK_FRAMES)[:, None]
+    column = tl.arange(0, BLOCK_DIM)[None, :]
+    own = qkv_ptr + row * frames * 3 * width + head * DIM
+    asked = (frame < frames) & (column < DIM)
+    q = tl.load(own + frame * 3 * width + column, asked, 0.0)
+    q = _layer_norm(q, q_gain_ptr, q_shift_ptr, column, eps, DIM) * DIM**-0.5
+
+    peak = tl.full((BLOCK_FRAMES,), float("-inf"), tl.float32)
+    mass = tl.zeros((BLOCK_FRAMES,), tl.float32)
+    mixed = tl.zeros((BLOCK_FRAMES, BLOCK_DIM), tl.float32)
+    past = cache_ptr + tl.load(lanes_ptr + row) * lane_stride + head * CELLS * DIM
+    length = tl.load(lengths_ptr + row).to(tl.int32)
+    for base in range(0, length, BLOCK_KEYS):
+        key = base + tl.arange(0, BLOCK_KEYS)
+        at, inside = key[:, None] * DIM + column, (key[:, None] < length) & (column < DIM)
+        k = tl.load(past + at, inside, 0.0).to(tl.float32)
+        v = tl.load(past + CELLS * width + at, inside, 0.0).to(tl.float32)
+        peak, mass, mixed = _absorb(q, k, v, key < length, peak, mass, mixed)
+    count = tl.load(counts_ptr + row).to(tl.int32)
+    for base in range(0, count, BLOCK_KEYS):
+        key = base + tl.arange(0, BLOCK_KEYS)
+        at, inside = key[:, None] * 3 * width + column, (key[:, None] < count) & (column < DIM)
+        k = _layer_norm(tl.load(own + width + at, inside, 0.0), k_gain_ptr, k_shift_ptr, column, eps, DIM)
+        v = tl.load(own + 2 * width + at, inside, 0.0)
+        peak, mass, mixed = _absorb(q, k, v, key < count, peak, mass, mixed)
+    tl.store(out_ptr + (row * frames + frame) * width + head * DIM + column, mixed / mass[:, None], asked)
+
+
+@jit(varying=[*_CHUNK_VARIES, "cells_ptr"])
+def _remember(
+    qkv_ptr: tl.tensor,
+    k_gain_ptr: tl.tensor,
+    k_shift_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    lanes_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    cells_ptr: tl.tensor,
+    frames: tl.tensor,
+    lane_stride: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    CELLS: tl.constexpr,
+    BLOCK_FRAMES: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    width: tl.constexpr = HEADS * DIM
+    frame = tl.program_id(2) * BLOCK_FRAMES + tl.arange(0, BLOCK_FRAMES)[:, None]
+    column = tl.arange(0, BLOCK_DIM)[None, :]
+    real = frame < tl.load(counts_ptr + row)
+    inside = real & (column < DIM)
+    source = qkv_ptr + (row * frames + frame) * 3 * width + head * DIM + column
+    cell = tl.load(cells_ptr + row * frames + frame, real, 0)
+    target = cache_ptr + tl.load(lanes_ptr + row) * lane_stride + (head * CELLS + cell) * DIM + column
+    k = _layer_norm(tl.load(source + width, inside, 0.0), k_gain_ptr, k_shift_ptr, column, eps, DIM)
+    tl.store(target, k, inside)
+    tl.store(target + CELLS * width, tl.load(source + 2 * width, inside, 0.0), inside)
