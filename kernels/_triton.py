@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-__all__ = ["INSTALLED", "INTERPRETED", "MISSING", "cdiv", "jit", "next_power_of_2", "tl", "use_triton"]
+__all__ = ["INSTALLED", "INTERPRETED", "MISSING", "cdiv", "constant", "jit", "next_power_of_2", "tl", "use_triton"]
 
 INSTALLED = importlib.util.find_spec("triton") is not None
 INTERPRETED = INSTALLED and os.environ.get("TRITON_INTERPRET") == "1"
@@ -37,6 +37,11 @@ def jit(varying: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
         return triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
 
     return decorate
+
+
+def constant(value: int) -> Any:
+    """A kernel can read a module's number only in this form."""
+    return tl.constexpr(int(value)) if INSTALLED else value
 
 
 def use_triton(tensor: Tensor) -> bool:

@@ -4,15 +4,30 @@ The Triton path sorts nothing. `_survey` reads the logits once and notes the max
 tokens. From then on, a question about the scores above some floor reads only the groups whose maximum reaches it.
 """
 
+from enum import IntEnum
+
 import torch
 from torch import Tensor
 
 from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
 from .noise import noise_origin, uniform, uniform_at
 
-_GROUP = 32  # tokens
-_TILE = 128  # groups that a program holds at once
+GROUP_TOKENS = 32
+TILE_GROUPS = 128  # that a program holds at once
 _TIE_ROOM = 16  # candidates fetched past the k-th, in case they tie with it
+
+
+class Penalty(IntEnum):
+    """What a penalty p does to the logit of a token in the history."""
+
+    ONCE = 0  # divides it if positive, and multiplies it if not
+    EACH = 1  # the same, for each time that the token is there. For short histories: the work is quadratic
+    DIVIDE = 2  # divides it, whatever its sign
+
+
+def spare_bits(dtype: torch.dtype) -> int:
+    """The low bits of a float32 that this dtype leaves at zero."""
+    return {torch.bfloat16: 16, torch.float16: 13}.get(dtype, 0)
 
 
 def sample(
@@ -24,6 +39,7 @@ def sample(
     *,
     history: Tensor | None = None,
     banned: Tensor | None = None,
+    rule: Penalty = Penalty.ONCE,
 ) -> Tensor:
     """Draws one token, int64 [B], from each row of `logits` [B, V], which it may overwrite.
 
@@ -32,13 +48,13 @@ def sample(
     top-p are kept too. NaN counts as banned, and a row with nothing left gives token 0.
     """
     if not use_triton(logits):
-        return sample_reference(logits, slots, settings, keys, counters, history=history, banned=banned)
+        return sample_reference(logits, slots, settings, keys, counters, history=history, banned=banned, rule=rule)
     logits, slots, settings = logits.contiguous(), slots.contiguous(), settings.contiguous()
     rows, vocab = logits.shape
-    groups = cdiv(vocab, _GROUP)
+    groups = cdiv(vocab, GROUP_TOKENS)
     remembered = 0 if history is None else history.shape[1]
     maxima = logits.new_empty((rows, groups), dtype=torch.float32)
-    _survey[(rows, cdiv(groups, _TILE))](
+    _survey[(rows, cdiv(groups, TILE_GROUPS))](
         logits,
         slots,
         settings,
@@ -48,9 +64,10 @@ def sample(
         VOCAB=vocab,
         HISTORY=remembered,
         BANNED_STRIDE=vocab if banned is not None and banned.dim() == 2 else 0,
-        GROUP=_GROUP,
-        TILE=_TILE,
+        GROUP=GROUP_TOKENS,
+        TILE=TILE_GROUPS,
         BLOCK_HISTORY=next_power_of_2(remembered),
+        RULE=int(rule),
     )
     tokens = slots.new_empty(rows)
     _choose[(rows,)](
@@ -63,10 +80,10 @@ def sample(
         torch.empty_like(maxima, dtype=torch.int32),
         tokens,
         VOCAB=vocab,
-        GROUP=_GROUP,
-        TILE=_TILE,
+        GROUP=GROUP_TOKENS,
+        TILE=TILE_GROUPS,
         BLOCK_GROUPS=next_power_of_2(groups),
-        SPARE_BITS={torch.bfloat16: 16, torch.float16: 13}.get(logits.dtype, 0),
+        SPARE_BITS=spare_bits(logits.dtype),
         num_warps=16,
     )
     return tokens
@@ -81,12 +98,13 @@ def sample_reference(
     *,
     history: Tensor | None = None,
     banned: Tensor | None = None,
+    rule: Penalty = Penalty.ONCE,
 ) -> Tensor:
     vocab = logits.shape[1]
     own = settings.index_select(0, slots)
     known = own.tolist() if own.is_cpu else None  # only ever used to skip work that would change nothing
     if history is not None and history.shape[1] and (known is None or any(row[3] != 1 for row in known)):
-        _penalise(logits, history.index_select(0, slots).long(), own[:, 3:])
+        _penalise(logits, history.index_select(0, slots).long(), own[:, 3:], rule)
     if banned is not None:
         logits.masked_fill_(banned, -torch.inf)
     scores = logits.float().nan_to_num_(nan=-torch.inf, neginf=-torch.inf)
@@ -124,13 +142,16 @@ def _argmax(scores: Tensor) -> Tensor:
     return torch.from_numpy(scores.detach().numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
 
 
-def _penalise(logits: Tensor, seen: Tensor, penalty: Tensor) -> None:
+def _penalise(logits: Tensor, seen: Tensor, penalty: Tensor, rule: Penalty) -> None:
     # An empty entry repeats a real one, so that all writes to one token carry the same value.
     real = seen.amax(1, keepdim=True)
-    seen = torch.where(seen < 0, real, seen).clamp_(min=0)
+    places = torch.where(seen < 0, real, seen).clamp_(min=0)
     penalty = torch.where((real >= 0) & (penalty > 0), penalty, 1.0)
-    old = logits.gather(1, seen).float()
-    logits.scatter_(1, seen, torch.where(old < 0, old * penalty, old / penalty).to(logits.dtype))
+    if rule is Penalty.EACH:
+        penalty = penalty ** (places[:, :, None] == seen[:, None, :]).sum(2)
+    old = logits.gather(1, places).float()
+    new = old / penalty if rule is Penalty.DIVIDE else torch.where(old < 0, old * penalty, old / penalty)
+    logits.scatter_(1, places, new.to(logits.dtype))
 
 
 def _best(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -157,6 +178,7 @@ def _survey(
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK_HISTORY: tl.constexpr,
+    RULE: tl.constexpr,
 ) -> None:
     """Writes the penalty and the mask into one tile of a row's logits, and notes each group's maximum."""
     groups: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
@@ -164,14 +186,12 @@ def _survey(
     logits = logits_ptr + row * VOCAB
     if history_ptr is not None:
         slot = tl.load(slots_ptr + row)
-        entry = tl.arange(0, BLOCK_HISTORY)
-        seen = tl.load(history_ptr + slot * HISTORY + entry, entry < HISTORY, -1)
-        here = (seen >= 0) & (seen < VOCAB) & (seen // (TILE * GROUP) == tl.program_id(1))
-        _apply_penalty(logits + seen, here, tl.load(settings_ptr + slot * 4 + 3))
+        penalty = tl.load(settings_ptr + slot * 4 + 3)
+        penalise_tile(logits, history_ptr + slot * HISTORY, penalty, VOCAB, TILE * GROUP, HISTORY, BLOCK_HISTORY, RULE)
 
     group = tl.program_id(1) * TILE + tl.arange(0, TILE)
     token = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    scores = _load_scores(logits + token, token < VOCAB)
+    scores = load_scores(logits + token, token < VOCAB)
     if banned_ptr is not None:
         banned = tl.load(banned_ptr + row * BANNED_STRIDE + token, token < VOCAB, 0) != 0
         scores = tl.where(banned, -float("inf"), scores)
@@ -195,11 +215,33 @@ def _choose(
     BLOCK_GROUPS: tl.constexpr,
     SPARE_BITS: tl.constexpr,
 ) -> None:
-    groups: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
     row = tl.program_id(0).to(tl.int64)
+    own = settings_ptr + tl.load(slots_ptr + row) * 4
+    origin = noise_origin(tl.load(keys_ptr + row), tl.load(counters_ptr + row))
+    token = choose_token(
+        logits_ptr, maxima_ptr, shortlist_ptr, row, own, origin, VOCAB, GROUP, TILE, BLOCK_GROUPS, SPARE_BITS
+    )
+    tl.store(tokens_ptr + row, token)
+
+
+@jit()
+def choose_token(
+    logits_ptr: tl.tensor,
+    maxima_ptr: tl.tensor,
+    shortlist_ptr: tl.tensor,
+    row: tl.tensor,
+    own: tl.tensor,
+    origin: tl.tensor,
+    VOCAB: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    SPARE_BITS: tl.constexpr,
+) -> tl.tensor:
+    """The draw from a row that has been surveyed. `own` points to its settings."""
+    groups: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
     logits = logits_ptr + row * VOCAB
     shortlist = shortlist_ptr + row * groups
-    own = settings_ptr + tl.load(slots_ptr + row) * 4
     temperature, top_k, top_p = tl.load(own), tl.load(own + 1), tl.load(own + 2)
     group = tl.arange(0, BLOCK_GROUPS)
     maxima = tl.load(maxima_ptr + row * groups + group, group < groups, -float("inf"))
@@ -209,35 +251,51 @@ def _choose(
         floor = tl.full((), -3.4028234663852886e38, tl.float32)
         if (top_k >= 1) & (top_k < VOCAB):
             floor = _top_k_floor(logits, maxima, shortlist, top, top_k.to(tl.int32), VOCAB, GROUP, TILE, SPARE_BITS)
-        origin = noise_origin(tl.load(keys_ptr + row), tl.load(counters_ptr + row))
         token, total = _draw(logits, maxima, shortlist, floor, top, temperature, origin, VOCAB, GROUP, TILE)
         # Top-p by rejection: a winner stands if the mass above it is short of p. If not, the nucleus lies wholly
         # above it, and the same noise picks the winner there. That is the token a sort would have given.
         unsettled = top_p < 1
         while unsettled:
-            floor = _from_rank(_to_rank(_load_scores(logits + token, True)) + 1)
+            floor = _from_rank(_to_rank(load_scores(logits + token, True)) + 1)
             rival, above = _draw(logits, maxima, shortlist, floor, top, temperature, origin, VOCAB, GROUP, TILE)
             unsettled = (above >= top_p * total) & (above > 0)
             token = tl.where(unsettled, rival, token)
     else:
         member = tl.min(tl.where(maxima == top, group, groups)) * GROUP + tl.arange(0, GROUP)
-        token = tl.min(tl.where(_load_scores(logits + member, member < VOCAB) == top, member, VOCAB - 1))
-    tl.store(tokens_ptr + row, token)
+        token = tl.min(tl.where(load_scores(logits + member, member < VOCAB) == top, member, VOCAB - 1))
+    return token
 
 
 @jit()
-def _load_scores(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_scores(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """float32, with NaN as -inf and +inf as the largest finite value."""
     scores = tl.load(pointers, mask, -float("inf")).to(tl.float32)
     return tl.where(scores == scores, tl.minimum(scores, 3.4028234663852886e38), -float("inf"))
 
 
 @jit()
-def _apply_penalty(pointers: tl.tensor, mask: tl.tensor, penalty: tl.tensor) -> None:
+def penalise_tile(
+    logits: tl.tensor,
+    history: tl.tensor,
+    penalty: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    HISTORY: tl.constexpr,
+    BLOCK_HISTORY: tl.constexpr,
+    RULE: tl.constexpr,
+) -> None:
+    entry = tl.arange(0, BLOCK_HISTORY)
+    seen = tl.load(history + entry, entry < HISTORY, -1)
+    here = (seen >= 0) & (seen < VOCAB) & (seen // TILE_TOKENS == tl.program_id(1))
     penalty = tl.where(penalty > 0, penalty, 1.0)
-    old = tl.load(pointers, mask, 0.0).to(tl.float32)
-    tl.debug_barrier()  # every copy of a repeated token reads the old value, so it is penalised once
-    tl.store(pointers, tl.where(old < 0, old * penalty, tl.div_rn(old, penalty)), mask)
+    if RULE == 1:  # Penalty.EACH
+        penalty = tl.exp(tl.log(penalty) * tl.sum((seen[:, None] == seen[None, :]).to(tl.float32), 1))
+    old = tl.load(logits + seen, here, 0.0).to(tl.float32)
+    tl.debug_barrier()  # every copy of a repeated token reads the old value, so all write the same new one
+    new = tl.div_rn(old, penalty)
+    if RULE != 2:  # Penalty.DIVIDE
+        new = tl.where(old < 0, old * penalty, new)
+    tl.store(logits + seen, new, here)
     tl.debug_barrier()
 
 
@@ -276,7 +334,7 @@ def _load_listed(
     """The scores and tokens, [TILE, GROUP], of the shortlist's groups from `first` on."""
     entry = first + tl.arange(0, TILE)[:, None]
     token = tl.load(shortlist + entry, entry < listed, 0) * GROUP + tl.arange(0, GROUP)[None, :]
-    return _load_scores(logits + token, (entry < listed) & (token < VOCAB)), token
+    return load_scores(logits + token, (entry < listed) & (token < VOCAB)), token
 
 
 @jit()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from antiphon.kernels import paged_attention, rms_norm, rope_write, swiglu
 from antiphon.kernels.linear import Linear
-from antiphon.model_defs.memory import PagedKV, Span
+from antiphon.model_defs.memory import Memory, PagedKV, Span
 from antiphon.model_defs.weights import Weights
 from antiphon.scheduler.errors import Unsupported
 
@@ -73,6 +73,11 @@ class LlamaConfig:
         low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
         return torch.lerp(slowed, plain, ((turns - low) / (high - low)).clamp(0, 1))
 
+    def cache(self, memory: Memory, name: str, tokens: int, dtype: torch.dtype) -> PagedKV:
+        return PagedKV(
+            memory, name, layers=self.layers, heads=self.kv_heads, head_dim=self.head_dim, tokens=tokens, dtype=dtype
+        )
+
 
 class Llama:
     """Embeddings in, normed hidden states out."""
@@ -85,10 +90,7 @@ class Llama:
         self._kv = kv
 
     def __call__(self, x: Tensor, span: Span) -> Tensor:
-        angles = span.positions[:, None] * self._frequencies
-        cos, sin = angles.cos(), angles.sin()
-        rotation = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-        residual = None
+        rotation, residual = self._rotation(span.positions), None
         for layer, (keys, values) in zip(self._layers, self._kv.layers, strict=True):
             x, residual = rms_norm(x, layer.attention_norm, self._eps, residual)
             queries = rope_write(layer.qkv(x), span.cells, keys, values, rotation, layer.head_norms)
@@ -96,6 +98,19 @@ class Llama:
             x, residual = rms_norm(x, layer.mlp_norm, self._eps, residual)
             x = layer.down(swiglu(layer.gate_up(x)))
         return rms_norm(x, self._norm, self._eps, residual)[0]
+
+    def move(self, slots: Tensor, sources: Tensor, targets: Tensor) -> None:
+        """Moves cached tokens to other positions, and turns their keys to match. Each argument is [N]."""
+        rotation = self._rotation(targets - sources)
+        old, new = self._kv.cells(slots, sources), self._kv.cells(slots, targets)
+        for pages in self._kv.layers:
+            moved = torch.cat([part.flatten(0, 1)[old].flatten(1) for part in pages], 1)
+            rope_write(moved, new, *pages, rotation)
+
+    def _rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        angles = positions[:, None] * self._frequencies
+        cos, sin = angles.cos(), angles.sin()
+        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
 class _Layer:

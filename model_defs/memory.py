@@ -102,9 +102,11 @@ class PagedKV:
             tokens = torch.arange(sum(counts), device=slots.device)
             rows = torch.searchsorted(starts[1:], tokens, right=True)
             owners, positions = slots[rows], tokens + (before - starts[:-1])[rows]
-        cells = self.table[owners, positions // PAGE_TOKENS].long() * PAGE_TOKENS + positions % PAGE_TOKENS
         self.lengths[slots] = after * (slots != SCRATCH)
-        return Span(positions, cells, self._layout(slots, after, starts, counts))
+        return Span(positions, self.cells(owners, positions), self._layout(slots, after, starts, counts))
+
+    def cells(self, slots: Tensor, positions: Tensor) -> Tensor:
+        return self.table[slots, positions // PAGE_TOKENS].long() * PAGE_TOKENS + positions % PAGE_TOKENS
 
     def read(self, slots: Tensor, counts: tuple[int, ...]) -> PageLayout:
         """For `counts` queries in each row over what is there already."""

@@ -1,7 +1,8 @@
 """The models by name. The conformance suite runs on every entry."""
 
 from antiphon.model_defs.cascade.model import Cascade
+from antiphon.model_defs.minicpm_o.model import MiniCpmO
 from antiphon.model_defs.model import Model
 from antiphon.model_defs.piper.model import Piper
 
-MODELS: dict[str, type[Model]] = {"cascade": Cascade, "piper": Piper}
+MODELS: dict[str, type[Model]] = {"cascade": Cascade, "minicpm-o": MiniCpmO, "piper": Piper}

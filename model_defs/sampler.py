@@ -62,20 +62,25 @@ class Sampler:
         self._history[slots, positions % PENALTY_WINDOW] = tokens.int()
         return tokens, stopped
 
+    def step(self, decode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> "Step":
+        """`decode(slots, tokens)` gives logits and positions."""
+
+        def advance(slots: Tensor) -> tuple[Tensor, Tensor]:
+            return self.choose(slots, *decode(slots, self.tokens[slots]), self.banned)
+
+        return Step(self.name, self.stopped, advance)
+
 
 class Step(Stage):
-    """One token for each row, for `Session.repeat`. `decode(slots, tokens)` gives logits and positions."""
+    """For `Session.repeat`. `advance(slots)` gives each row's (token, stop), and notes the stop in `stopped[slot]`."""
 
     graphed = True
 
-    def __init__(self, sampler: Sampler, decode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
-        self.name = sampler.name
-        self.stopped = sampler.stopped
-        self._sampler = sampler
-        self._decode = decode
+    def __init__(self, name: str, stopped: Tensor, advance: Callable[[Tensor], tuple[Tensor, Tensor]]) -> None:
+        self.name = name
+        self.stopped = stopped
+        self._advance = advance
 
     def forward(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        sampler = self._sampler
-        slots = slots * ~self.stopped[slots]  # a lookahead past the stop goes to scratch, and so changes nothing
-        logits, positions = self._decode(slots, sampler.tokens[slots])
-        return sampler.choose(slots, logits, positions, sampler.banned)
+        # A lookahead past the stop goes to scratch, and so changes nothing.
+        return self._advance(slots * self.stopped[slots].logical_not())

@@ -30,13 +30,25 @@ def byte_tokenizer(specials: Iterable[str]) -> Tokenizer:
     return tokenizer
 
 
+def plain_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy that knows no added tokens, for what users write."""
+    unbounded = {"added_tokens": [], "truncation": None, "padding": None}
+    return Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | unbounded))
+
+
+def stream_decoder(tokenizer: Tokenizer) -> Callable[[int], str]:
+    """Text for each token of one reply. A character that spans tokens comes with its last."""
+    stream = decoders.DecodeStream(skip_special_tokens=True)
+    return lambda token: stream.step(tokenizer, token) or ""
+
+
 class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, template: str, bos: str = "", eos: str = "") -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self.tokenizer = tokenizer
         self.eos: int | None = tokenizer.token_to_id(eos)
-        self._plain = Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": []}))
+        self._plain = plain_tokenizer(tokenizer)
         # The template comes with the checkpoint, so it runs in Jinja's sandbox, with the settings it was written for.
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -68,11 +80,6 @@ class ChatFormat:
     def without_first(self, text: str, tokens: int) -> str:
         offsets = self._plain.encode(text, add_special_tokens=False).offsets
         return text[offsets[min(tokens, len(offsets)) - 1][1] :]
-
-    def decoder(self) -> Callable[[int], str]:
-        """Text for each token of one reply. A character that spans tokens comes with its last."""
-        stream = decoders.DecodeStream(skip_special_tokens=True)
-        return lambda token: stream.step(self.tokenizer, token) or ""
 
 
 def _refuse(message: str) -> NoReturn:

@@ -74,16 +74,34 @@ class Encoder:
         self._norm = _Norm(c, weights, "layer_norm")
         self._heads = c.heads
 
-    def __call__(self, mel: Tensor) -> Tensor:
-        """[B, mels, 2T] to [B, T, width]."""
+    def __call__(self, mel: Tensor, visible: Tensor | None = None) -> Tensor:
+        """[B, mels, 2T] to [B, T, width]. `visible` [T, T] says which frames each frame attends to."""
         x = F.gelu(F.conv1d(mel.to(self._positions.dtype), *self._conv1, padding=1))
         x = F.gelu(F.conv1d(x, *self._conv2, stride=2, padding=1)).transpose(1, 2).contiguous()
         x += self._positions[: x.shape[1]]
         for layer in self._layers:
-            qkv = layer.qkv(layer.attention_norm(x)).unflatten(-1, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
-            x += layer.out(F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2]).transpose(1, 2).flatten(2))
+            q, k, v = layer.qkv(layer.attention_norm(x)).unflatten(-1, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
+            x += layer.out(F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2).flatten(2))
             x += layer.mlp(x)
         return self._norm(x)
+
+    def stream(self, mel: Tensor, first: Tensor, kv: PagedKV, slots: Tensor) -> Tensor:
+        """[B, mels, 2T + 4] to [B, T, width]: new frames, which attend to each other and to those in the pages.
+
+        `mel` has two columns of context on each side. In the `first` rows, those on the left are padding.
+        """
+        mel = mel.to(self._positions.dtype)
+        mel[:, :, :2].masked_fill_(first[:, None, None], 0)
+        x = F.gelu(F.conv1d(mel, *self._conv1))
+        x[:, :, :1].masked_fill_(first[:, None, None], 0)
+        x = F.gelu(F.conv1d(x, *self._conv2, stride=2)).transpose(1, 2)
+        span = kv.append(slots, (x.shape[1],) * len(slots))
+        x = x.flatten(0, 1).contiguous() + self._positions[span.positions]
+        for layer, pages in zip(self._layers, kv.layers, strict=True):
+            queries = rope_write(layer.qkv(layer.attention_norm(x)), span.cells, *pages)
+            x += layer.out(paged_attention(queries, *pages, span.layout, causal=False).flatten(1))
+            x += layer.mlp(x)
+        return self._norm(x).unflatten(0, (len(slots), -1))
 
 
 class Decoder:

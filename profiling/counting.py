@@ -45,7 +45,7 @@ def count(work: Callable[[], object]) -> Counts:
         hooks = triton.knobs.runtime.launch_enter_hook
         hooks.add(launched)
     try:
-        with Reads(), Operators():
+        with Reads(), Operators():  # type: ignore[no-untyped-call]
             work()
     finally:
         if hooks is not None:

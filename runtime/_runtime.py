@@ -12,7 +12,9 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import torch
+from numpy.typing import NDArray
 
+from antiphon._audio.clips import read_clip
 from antiphon._checks import check_flag, check_number, check_text
 from antiphon._devices import check_backends, choose_device, choose_precision
 from antiphon._engine import Engine
@@ -21,7 +23,7 @@ from antiphon._runner import Runner, cuda_capture
 from antiphon._session import Session
 from antiphon.model_defs.checkpoint import GENERATED
 from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Options, Setup
+from antiphon.model_defs.model import Clip, Options, Setup
 from antiphon.model_defs.registry import MODELS
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.limits import Limits
@@ -29,7 +31,6 @@ from antiphon.scheduler.scheduler import Scheduler
 
 Source = str | os.PathLike[str]
 
-DEFAULT_SESSIONS = {"cpu": 16, "cuda": 32}
 _EVERY_MODEL = {"seed", "live", "max_seconds", "text"}
 
 
@@ -64,7 +65,7 @@ class Runtime:
             raise InvalidInput(f"limits must be an antiphon.Limits, not {type(limits).__name__}")
         where = choose_device(device)
         limits = limits or Limits()
-        sessions = limits.sessions or DEFAULT_SESSIONS[where.type]
+        sessions = limits.sessions or MODELS[model].sessions[where.type]
         live = sessions
         if where.type == "cpu" and not limits.sessions:
             live = min(sessions, round(MODELS[model].live_per_core * torch.get_num_threads()))
@@ -97,9 +98,10 @@ class Runtime:
         *,
         text: str | None = None,
         instructions: str | None = None,
-        voice: str | None = None,
+        voice: Source | tuple[NDArray[Any], int] | None = None,
         audio: bool = True,
         live: bool = False,
+        listen_first: int = 0,
         seed: int | None = None,
         max_seconds: float | None = None,
         temperature: float | None = None,
@@ -117,7 +119,8 @@ class Runtime:
             text=text,
             audio=audio,
             instructions=instructions,
-            voice=voice,
+            voice=None if voice is None else self._voice(voice),
+            listen_first=listen_first,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
@@ -130,7 +133,7 @@ class Runtime:
         if on_finish is not None and (not callable(on_finish) or inspect.iscoroutinefunction(on_finish)):
             raise InvalidInput(f"on_finish must be a plain function, as it runs on a thread, not {on_finish!r}")
         plan = self._model.plan(options)
-        if voice is not None:  # it may have been loaded just now
+        if voice is not None or self._model.clones:  # it may have been loaded just now
             dismiss_workers()
         session = Session(self, self._engine, plan, on_finish)
         if text and text.strip():
@@ -178,14 +181,23 @@ class Runtime:
     async def __aexit__(self, *error: object) -> None:
         await asyncio.to_thread(self.close)
 
+    def _voice(self, voice: object) -> str | Clip:
+        if self._model.clones:
+            return Clip(*read_clip(voice))
+        if isinstance(voice, tuple | os.PathLike):
+            raise Unsupported(f"{self._name} cannot clone a recording: its voice must be a name")
+        check_text("voice", voice, self._limits.input_characters)
+        return str(voice)
+
     def _checked(self, options: Options) -> Options:
         check_flag("audio", options.audio)
         check_flag("live", options.live)
-        for name in ("text", "instructions", "voice"):
+        for name in ("text", "instructions"):
             if (text := getattr(options, name)) is not None:
                 check_text(name, text, self._limits.input_characters)
         ranges: dict[str, dict[str, Any]] = {
             "seed": {"whole": True, "most": 2**63 - 1},
+            "listen_first": {"whole": True, "most": 3600},
             "max_seconds": {"above": True, "most": 10**9},
             "temperature": {"most": 100},
             "top_k": {"whole": True, "most": 10**7},

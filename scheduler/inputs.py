@@ -86,6 +86,10 @@ class InputQueue:
         self.requests.insert(self.requests.index(request), earlier)
         return earlier
 
+    def forget(self, request: Request) -> None:
+        """For a request that has been taken whole, and whose response went out under one split from it."""
+        self.requests.remove(request)
+
     def oldest_audio(self) -> float:
         """When the audio that has waited longest arrived."""
         times = (at for request in self.requests for piece, at in request.pieces if not isinstance(piece, str))

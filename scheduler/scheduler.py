@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable
+from heapq import heappop, heappush
+from itertools import count
 from operator import attrgetter
 from typing import Any
 
@@ -10,7 +12,7 @@ from antiphon.scheduler.events import Done, Reason
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.pages import SCRATCH
 from antiphon.scheduler.session import Plan, Session
-from antiphon.scheduler.tasks import Call, Repeat, Task
+from antiphon.scheduler.tasks import Alarm, Call, Repeat, Task
 from antiphon.scheduler.waves import Waves
 
 LAG_CHECK_SECONDS = 0.25
@@ -33,6 +35,8 @@ class Scheduler:
         self._waves = Waves(limits.prefill_tokens)
         self._touched: dict[Session, None] = {}
         self._yielded: list[Task] = []  # they go on at the next step
+        self._alarms: list[tuple[float, int, Session]] = []  # a heap; one that is no longer awaited rings harmlessly
+        self._serial = count()
         self._now = 0.0
         self._lag_checked = -math.inf
 
@@ -42,9 +46,9 @@ class Scheduler:
             raise AtCapacity(f"all {self.limits.sessions} sessions are in use (limit: sessions)")
         if plan.live and len(self.live) == self.limits.live_sessions:
             raise AtCapacity(f"all {len(self.live)} live sessions are in use (limit: live_sessions)")
-        for pool, count in plan.pages.items():
-            if count > (left := pool.size - pool.reserved):
-                raise AtCapacity(f"the {pool.name} has {left} pages left and the session needs {count} (limit: pages)")
+        for pool, pages in plan.pages.items():
+            if pages > (left := pool.size - pool.reserved):
+                raise AtCapacity(f"the {pool.name} has {left} pages left and the session needs {pages} (limit: pages)")
         session = Session(plan, self.free_slots.pop(), self.limits)
         self.sessions.add(session)
         if plan.live:
@@ -62,7 +66,8 @@ class Scheduler:
         if self._yielded:
             return self._now
         waiting = any(session.input.samples or session.stalled_samples for session in self.live)
-        return self._lag_checked + LAG_CHECK_SECONDS if waiting else math.inf
+        alarm = self._alarms[0][0] if self._alarms else math.inf
+        return min(alarm, self._lag_checked + LAG_CHECK_SECONDS) if waiting else alarm
 
     def next_wave(self, now: float, in_flight: list[Call] | None = None) -> list[Call]:
         """Calls to run as one batch. While a wave is in flight, only its own lookahead may follow it."""
@@ -106,6 +111,8 @@ class Scheduler:
             self._lag_checked = now
             for session in self.live:
                 self._check_lag(session)
+        while self._alarms and self._alarms[0][0] <= now:
+            self.touch(heappop(self._alarms)[2])
         while self._yielded:
             task = self._yielded.pop()
             if not task.done:
@@ -157,6 +164,9 @@ class Scheduler:
                 self._queue_step(wanted)
             elif wanted is None:
                 self._yielded.append(task)
+            elif type(wanted) is Alarm:
+                heappush(self._alarms, (wanted.at, next(self._serial), session))
+                session.parked[task] = lambda: self._now >= wanted.at or wanted.condition()
             else:
                 session.parked[task] = wanted
         except Exception as error:

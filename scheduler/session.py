@@ -16,7 +16,7 @@ from antiphon.scheduler.inputs import InputQueue, Piece, Request
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.outputs import OutputBuffer
 from antiphon.scheduler.pages import PagePool, PageTable
-from antiphon.scheduler.tasks import Call, Condition, Repeat, Schedulable, Task, Work
+from antiphon.scheduler.tasks import Alarm, Call, Condition, Repeat, Schedulable, Task, Work
 
 FIRST_AUDIO_SECONDS = 1.0  # a response that has not begun ranks with one that has this much left to play
 HOST_CHARACTERS = 1024
@@ -147,6 +147,13 @@ class Session:
         """Waits, at no cost, for something that the caller or another task of this session brings about."""
         if not condition():
             yield condition
+
+    @coroutine
+    def until_at_most(self, at: float, condition: Condition) -> Generator[Alarm, None, None]:
+        """The same, but not past the time `at`. Only live sessions have a clock."""
+        assert self.live
+        if self.now < at and not condition():
+            yield Alarm(condition, at)
 
     @coroutine
     def spend(self, characters: int) -> Generator[None, None, None]:

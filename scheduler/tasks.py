@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from antiphon.scheduler.inputs import Request
@@ -22,6 +22,13 @@ class Schedulable(Protocol):
     prefill: bool  # long, eager work, which is given a budget per tick
     rows_per_token: int
     packed: bool  # its calls' first inputs are joined end to end, so they may differ in length
+
+
+class Alarm(NamedTuple):
+    """A condition that also comes true at a time."""
+
+    condition: Condition
+    at: float
 
 
 class Call:
@@ -72,7 +79,7 @@ class Task:
         self.depth: int = parent.depth + 1 if parent else 0
         self.request: Request | None = parent.request if parent else None  # what it helps to answer
         self.ahead: Repeat | None = None  # its latest repeat, which may have a step queued while it waits elsewhere
-        self.waits_for: Call | Condition | None = None
+        self.waits_for: Call | Condition | Alarm | None = None
         self.children: list[Task] = []
         self.done = False
         self.result: Any = None

@@ -8,7 +8,7 @@ import numpy as np
 
 from antiphon.model_defs.cascade.thinker import Thinker
 from antiphon.model_defs.sampler import Sampling
-from antiphon.model_defs.text import Message
+from antiphon.model_defs.text import Message, stream_decoder
 from antiphon.scheduler.errors import ContextFull
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.inputs import Request
@@ -76,7 +76,7 @@ class Chat:
         prompt, thinker = self._prompt(), self._thinker
         first = await self._feed(prompt, self._cap)
         self._pages.grow(len(prompt) + self._cap)
-        decode = thinker.format.decoder()
+        decode = stream_decoder(thinker.format.tokenizer)
         fed: list[int] = []
         async for token in self._s.repeat(thinker.step, first):
             self._cached += fed  # a token is in the pages once the next one has been chosen

@@ -13,7 +13,7 @@ from antiphon.model_defs import whisper
 from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
 from antiphon.model_defs.memory import upload
 from antiphon.model_defs.model import Setup
-from antiphon.model_defs.sampler import Sampler, Step, token_mask
+from antiphon.model_defs.sampler import Sampler, token_mask
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.text import byte_tokenizer
 from antiphon.model_defs.weights import Weights, checkpoint_loaders
@@ -64,7 +64,7 @@ class Ear(Stage):
             token_mask(config.vocabulary, tokens, setup.device) for tokens in ([self._end], banned, never_first)
         )
         self._sampler = Sampler(setup.memory, "ear", stops, mask)
-        self.step = Step(self._sampler, self._decoder)
+        self.step = self._sampler.step(self._decoder)
         self.max_batch = setup.heavy_batch
         self.pages = {kv.pool: kv.session_pages for kv in (self._decoder.text, self._decoder.audio)}
 

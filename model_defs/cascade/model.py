@@ -52,14 +52,13 @@ class Cascade(Model):
         return [self.vad, self.ear, self.ear.step, self.thinker, self.thinker.step, *self.voices.stages]
 
     def plan(self, options: Options) -> Plan:
-        chosen = {name: value for name in Sampling._fields if (value := getattr(options, name)) is not None}
         instructions = INSTRUCTIONS if options.instructions is None else options.instructions.strip()
         turn_tokens = None
         if options.max_seconds is not None:
             turn_tokens = self.thinker.reply_tokens + math.ceil(options.max_seconds * CALL_TOKENS_PER_SECOND)
             turn_tokens += 2 * len((options.text or "").encode())  # the reply may take half of the context
-        brief = Brief.of(self.thinker, instructions, SAMPLING._replace(**chosen), turn_tokens)
-        voice = self.voices.get(options.voice) if options.audio else None
+        brief = Brief.of(self.thinker, instructions, options.sampling(SAMPLING), turn_tokens)
+        voice = self.voices.get(options.voice_name) if options.audio else None
         pages = {self.thinker.kv.pool: pages_for(brief.context_tokens), **self.ear.pages}
         return self._plan(options, partial(self._converse, brief, voice), pages)
 

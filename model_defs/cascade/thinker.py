@@ -10,7 +10,7 @@ from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
 from antiphon.model_defs.llama import Llama, LlamaConfig
 from antiphon.model_defs.memory import PagedKV
 from antiphon.model_defs.model import Setup
-from antiphon.model_defs.sampler import Sampler, Sampling, Step, token_mask
+from antiphon.model_defs.sampler import Sampler, Sampling, token_mask
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.text import CHATML, ChatFormat, Message, byte_tokenizer
 from antiphon.model_defs.weights import Weights, checkpoint_loaders
@@ -48,15 +48,7 @@ class Thinker(Stage):
         self.chunk_tokens = setup.limits.prefill_tokens
 
         weights = Weights(source, loaders, setup.device, setup.precision)
-        self.kv = PagedKV(
-            setup.memory,
-            "thinker's cache",
-            layers=config.layers,
-            heads=config.kv_heads,
-            head_dim=config.head_dim,
-            tokens=self.context_tokens,
-            dtype=setup.precision.dtype,
-        )
+        self.kv = config.cache(setup.memory, "thinker's cache", self.context_tokens, setup.precision.dtype)
         self._decoder = _Decoder(config, weights, self.kv)
         weights.finish("lm_head.weight", "*.rotary_emb.inv_freq")
 
@@ -65,7 +57,7 @@ class Thinker(Stage):
         self._sampler = Sampler(
             setup.memory, "thinker", token_mask(config.vocabulary, self.stops, setup.device), banned
         )
-        self.step = Step(self._sampler, self._decoder)
+        self.step = self._sampler.step(self._decoder)
 
     def examples(self) -> list[tuple[Any, ...]]:
         return [(np.zeros(5, np.int64), 0, 1, np.array(Sampling(), np.float32))]

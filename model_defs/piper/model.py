@@ -32,7 +32,7 @@ class Piper(Model):
         return self.voices.stages
 
     def plan(self, options: Options) -> Plan:
-        return self._plan(options, partial(_converse, self.voices.get(options.voice)), {})
+        return self._plan(options, partial(_converse, self.voices.get(options.voice_name)), {})
 
 
 async def _converse(voice: Voice, s: Session) -> None:

@@ -5,7 +5,7 @@ import secrets
 import shutil
 import struct
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -31,7 +31,7 @@ _UNWRITABLE = (".aac", ".aif", ".aiff", ".au", ".caf", ".m4a", ".mp4", ".oga", "
 _UNKNOWN_LENGTH = 0xFFFFFFFF
 
 
-def read_audio(path: Path) -> Iterator[tuple[Samples, int]]:
+def read_audio(path: Path) -> Generator[tuple[Samples, int]]:
     """Yield mono blocks, each with its rate. The format is told from the content, not the name."""
     try:
         with _seekable(path) as file:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.scheduler.errors import InvalidInput
+from antiphon.scheduler.errors import InvalidInput, Unsupported
 
 MIN_RATE = 8_000
 MAX_RATE = 192_000
@@ -23,6 +23,7 @@ _HEADERS = re.compile(
     rb"|(?P<MP4>\0\0\0.ftyp)|(?P<WebM>\x1a\x45\xdf\xa3.{1,8}\x42\x86)",
     re.DOTALL,
 )
+_PICTURE = re.compile(rb"\xff\xd8\xff...(JFIF|Exif)|\x89PNG\r\n\x1a\n", re.DOTALL)
 _PCM = {"u1": (128, 2**7), "i2": (0, 2**15), "i4": (0, 2**31)}  # silence, full scale
 
 
@@ -41,7 +42,7 @@ class Intake:
         """Convert one piece. `check` gets its length in seconds and may raise; a refused piece changes nothing."""
         rate = valid_rate(rate)
         if isinstance(data, np.ndarray):
-            _check_shape(data)
+            check_shape(data)
             check(len(data) / rate)
             samples, odd_byte = to_mono(data), b""
         else:
@@ -108,7 +109,9 @@ def to_mono(data: NDArray[Any]) -> Samples:
     return mono
 
 
-def _check_shape(data: NDArray[Any]) -> None:
+def check_shape(data: NDArray[Any]) -> None:
+    if data.ndim in (3, 4) and data.shape[-1] in (3, 4):
+        raise Unsupported(f"camera frames are not supported, and an array of {list(data.shape)} is not audio")
     # Transposing on a guess would misread the short last piece of a [channels, frames] stream.
     if data.ndim != 1 and not (data.ndim == 2 and 1 <= data.shape[1] <= MAX_CHANNELS):
         raise InvalidInput(
@@ -118,11 +121,15 @@ def _check_shape(data: NDArray[Any]) -> None:
 
 
 def _pcm_size(data: object) -> int:
+    if type(data).__module__.startswith("PIL."):
+        raise Unsupported("camera frames are not supported: send audio or text")
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InvalidInput(f"audio must be a numpy array or 16-bit PCM bytes, not {type(data).__name__}")
     with memoryview(data) as view:
         if view.format.lstrip("<=@") not in ("B", "b", "c", "h"):
             raise InvalidInput(f"a memoryview must hold 16-bit PCM, not format {view.format!r}: send a numpy array")
+        if view.ndim == 1 and _PICTURE.match(bytes(view[:16])):
+            raise Unsupported("camera frames are not supported, and these bytes are a JPEG or PNG picture")
         if view.ndim == 1 and (header := _HEADERS.match(bytes(view[:16]))):
             raise InvalidInput(f"audio bytes must be bare 16-bit PCM, but these start with a {header.lastgroup} header")
         return view.nbytes

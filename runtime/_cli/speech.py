@@ -206,13 +206,15 @@ def _load(arguments: Namespace, answers: bool) -> Runtime:
         model, weights = "piper", cascade_parts(weights)["voice"]
     if model == "piper" and answers:
         raise Unsupported("piper only reads text aloud: use `antiphon say`, or --model cascade")
+    if model == "minicpm-o" and not answers:
+        raise Unsupported("minicpm-o answers text, and does not just read it aloud: use `antiphon talk --text`")
     with progress():
         return antiphon.Runtime(model, weights=weights, device=arguments.device, precision=arguments.precision)
 
 
 def _open(runtime: Runtime, arguments: Namespace, live: bool = False) -> Session:
-    instructions = getattr(arguments, "instructions", None)
-    return runtime.open(seed=arguments.seed, voice=arguments.voice, instructions=instructions, live=live)
+    given = {name: getattr(arguments, name, None) for name in ("seed", "voice", "instructions", "listen_first")}
+    return runtime.open(live=live, **{name: value for name, value in given.items() if value is not None})
 
 
 def _print(arguments: Namespace, report: _Report, *lines: str) -> None:

@@ -28,6 +28,8 @@ from antiphon.profiling.graph_check import rerun
 
 pytestmark = pytest.mark.parametrize("model", MODELS)
 
+LIMITS = {"minicpm-o": {"context_tokens": 224}}  # so that one conversation slides its window
+
 
 @pytest.fixture(autouse=True)
 def _batches_as_on_a_gpu(monkeypatch):
@@ -36,7 +38,7 @@ def _batches_as_on_a_gpu(monkeypatch):
 
 @pytest.fixture
 def runtime(model):
-    with load(model, sessions=6) as runtime:
+    with load(model, sessions=6, **LIMITS.get(model, {})) as runtime:
         yield runtime
 
 
@@ -95,7 +97,7 @@ def test_lookahead_on_equals_lookahead_off(runtime, graphs):
 
 
 def test_a_reused_slot_equals_a_fresh_one(model):
-    with load(model, sessions=1) as runtime:
+    with load(model, sessions=1, **LIMITS.get(model, {})) as runtime:
         fresh = run(runtime, *conversation(runtime))
         for stage in runtime._model.stages:  # each caller leaves the slot in the middle of a different stage
             with runtime.open(seed=9) as session, held(runtime, stage.name) as reached:

@@ -1,0 +1,128 @@
+"""One session's conversation. The model advances a second at a time, and decides for itself when to speak."""
+
+import numpy as np
+
+from antiphon.kernels.policy import Cue
+from antiphon.model_defs.minicpm_o.context import Context
+from antiphon.model_defs.minicpm_o.ear import UNIT_SAMPLES
+from antiphon.model_defs.minicpm_o.feed import Feed, Mark
+from antiphon.model_defs.minicpm_o.reply import Mouth, Reply
+from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
+from antiphon.scheduler.events import Reason, Samples
+from antiphon.scheduler.inputs import Request
+from antiphon.scheduler.session import Session
+
+SPEECH_RMS = 0.003
+PATIENCE_UNITS = 5  # of silence after a commit, in which speech may still get an answer
+REPLY_TOKENS = 1024  # and one more for each character of the user's text, which it may be reading aloud
+LEAD_SECONDS = 0.5  # live: the next unit starts at least this long before playback would run dry
+STALL_SECONDS = 1.25  # live: how long a forced listen waits for its second
+
+_SILENCE = np.zeros(UNIT_SAMPLES, np.float32)
+
+
+class Call:
+    def __init__(
+        self, s: Session, context: Context, feed: Feed, vocabulary: Vocabulary, mouth: Mouth | None, cap: int | None
+    ) -> None:
+        self._s, self._context, self._feed = s, context, feed
+        self._vocabulary, self._mouth, self._cap = vocabulary, mouth, cap
+        self._feeding = s.spawn(feed.run())
+        self._cues = Cue(0)  # for the next unit
+        self._forced = 0  # units that are still to be listened through
+        self._spoken_to = False  # since its last turn began
+
+    async def run(self, listen_first: int) -> None:
+        s, feed, self._forced = self._s, self._feed, listen_first
+        await self._context.open()
+        while await self._input():
+            if feed.marks:
+                await self._answer(feed.marks[0])
+                feed.marks.popleft()
+            elif feed.second:
+                (request, samples), feed.second = feed.second, None
+                if tokens := await self._begin(samples, request):
+                    await self._speak(s.input.split(request), tokens)
+
+    async def _input(self) -> bool:
+        """Waits for a mark or a second. False when there will be no more."""
+        feed = self._feed
+        await self._s.until(lambda: feed.marks or feed.second or self._feeding.done)
+        return bool(feed.marks or feed.second)
+
+    async def _answer(self, mark: Mark) -> None:
+        """Text forces an answer, and speech allows one. Either gets the silence that this takes."""
+        s, request, patience = self._s, mark.request, PATIENCE_UNITS
+        if mark.text:
+            await self._context.read(mark.text)
+            self._cues = Cue.TEXT
+        while mark.tail is not None or (patience and (mark.text or self._spoken_to) and not request.cancelled):
+            due = s.now + STALL_SECONDS * bool(self._forced)
+            patience -= not self._forced
+            await self._await_second(request, due)
+            if tokens := await self._begin(self._second(), request):
+                await self._speak(request, tokens, len(mark.text))
+                return
+        if request.cancelled:
+            self._interrupt()
+        if mark.overlapped and not request.cancelled:
+            s.input.forget(request)
+        else:
+            await s.respond(request, _say_nothing())
+
+    async def _speak(self, request: Request, tokens: list[int], characters: int = 0) -> None:
+        s, generated = self._s, self._s.output.generated_seconds
+        reply = Reply(s, self._vocabulary, self._mouth, self._cap or REPLY_TOKENS + characters)
+        self._spoken_to, reply.unit = False, tokens
+        responding = s.spawn(s.respond(request, reply.deliver()))
+        while True:
+            await s.until(lambda: reply.unit is None or request.cancelled)
+            if not reply.over:
+                playing = s.output.generated_seconds > generated
+                await self._await_second(request, s.deadline - LEAD_SECONDS if playing else s.now)
+            if reply.over or request.cancelled:
+                break
+            for mark in self._feed.marks:
+                mark.overlapped = True
+            self._cues |= Cue.CLOSE if reply.overdue else 0
+            reply.unit = await self._unit(self._second())
+        await s.until(lambda: responding.done)
+        self._context.answering = False
+        if not reply.over:
+            self._interrupt()
+
+    async def _await_second(self, request: Request, due: float) -> None:
+        """Until the caller's next second has come, or silence must stand in: without a clock, only after a mark."""
+        s, feed = self._s, self._feed
+        if not s.live:
+            await s.until(lambda: feed.marks or feed.second or request.cancelled)
+        elif not any(mark.tail is not None for mark in feed.marks):
+            await s.until_at_most(due, lambda: feed.second or self._feeding.done or request.cancelled)
+
+    def _second(self) -> Samples:
+        if (samples := self._feed.take()) is not None:
+            return samples
+        return self._feed.hurry() if self._mouth else _SILENCE  # text alone races ahead, and would shred the audio
+
+    async def _begin(self, samples: Samples, request: Request) -> list[int]:
+        """A unit outside any turn. Its tokens if they open one, and none if it listens."""
+        if request.cancelled:
+            self._interrupt()
+        tokens = await self._unit(samples)
+        return tokens if set(tokens) - {self._vocabulary.controls.turn_eos} else []
+
+    async def _unit(self, samples: Samples) -> list[int]:
+        cues, self._cues = self._cues, Cue(0)
+        if np.sqrt(np.mean(np.square(samples))) >= SPEECH_RMS:
+            cues, self._spoken_to = cues | Cue.SPEECH, True
+        if self._forced:
+            cues, self._forced = cues | Cue.LISTEN, self._forced - 1
+        return await self._context.unit(samples, cues)
+
+    def _interrupt(self) -> None:
+        """The next unit listens, which ends any open turn, and nothing from before is answered."""
+        self._cues, self._spoken_to, self._context.answering = Cue.LISTEN | Cue.FORGET, False, False
+
+
+async def _say_nothing() -> Reason:
+    return Reason.EMPTY

@@ -1,0 +1,67 @@
+"""The sizes of a checkpoint's parts."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from antiphon.model_defs.llama import LlamaConfig
+from antiphon.model_defs.whisper import WhisperConfig
+from antiphon.scheduler.errors import Unsupported, WeightsError
+
+_KNOWN = {"version": "4.5", "audio_pool_step": 5, "audio_chunk_length": 1}
+_KNOWN_OF_TALKER = {
+    "attention_type": "full_attention",
+    "audio_tokenizer_type": "s3tokenizer",
+    "backbone_model": "llama",
+    "condition_type": "hidden_text_merge",
+    "normalize_projected_hidden": True,
+    "num_vq": 1,
+    "projector_type": "mlp",
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    ear: WhisperConfig
+    thinker: LlamaConfig
+    talker: LlamaConfig  # its last token is EOS
+    talker_texts: int  # rows of its table for the thinker's tokens
+    audio_bos: int  # a row of that table, which has nothing to do with the token of that number
+    # Caps, which no checkpoint holds.
+    drain_codes: int = 103  # in the unit that ends a turn
+    reply_tokens: int | None = None
+
+    @classmethod
+    def from_json(cls, config: dict[str, Any]) -> Self:
+        if config["model_type"] != "minicpmo":
+            raise WeightsError(f"the checkpoint holds a {config['model_type']} model, not MiniCPM-o")
+        talker = config["tts_config"]
+        for given, known in ((config, _KNOWN), (talker, _KNOWN_OF_TALKER)):
+            for key, value in known.items():
+                if key in given and given[key] != value and str(given[key]) != value:
+                    raise Unsupported(f"the checkpoint's {key} is {given[key]!r}, and only {value!r} is supported")
+        as_llama = {"model_type": "llama", "vocab_size": talker["num_audio_tokens"]}
+        return cls(
+            WhisperConfig.from_json(config["audio_config"]),
+            LlamaConfig.from_json(config | {"model_type": "qwen3"}),
+            LlamaConfig.from_json({"rms_norm_eps": 1e-6} | talker | as_llama),
+            talker["num_text_tokens"],
+            talker["audio_bos_token_id"],
+        )
+
+
+RELEASED = Config(
+    WhisperConfig(51_865, 1024, heads=16, encoder_layers=24, decoder_layers=24, mlp_width=4096),
+    LlamaConfig(151_748, 4096, 12_288, 36, 32, 8, 128, positions=40_960, eps=1e-6, rope_theta=1e6, head_norms=True),
+    LlamaConfig(6562, 768, 3072, layers=20, heads=12, kv_heads=12, head_dim=64, positions=4096, eps=1e-6),
+    talker_texts=152_064,
+    audio_bos=151_687,
+)
+TINY = Config(
+    WhisperConfig(0, 32, heads=2, encoder_layers=2, decoder_layers=0, mlp_width=48),
+    LlamaConfig(272, 64, 96, layers=2, heads=4, kv_heads=2, head_dim=16, positions=1024, head_norms=True),
+    LlamaConfig(6562, 32, 48, layers=2, heads=2, kv_heads=2, head_dim=16, positions=112),
+    talker_texts=273,
+    audio_bos=272,
+    drain_codes=33,
+    reply_tokens=24,
+)

@@ -1,0 +1,124 @@
+"""What one session's thinker has in its pages: the prompt, then a window of units and written turns."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from antiphon.kernels.policy import UNIT_TOKENS, Cue
+from antiphon.model_defs.minicpm_o.ear import CACHED_UNITS, UNIT_EMBEDDINGS, UNIT_FRAMES, Ear
+from antiphon.model_defs.minicpm_o.thinker import HEAD_TOKENS, Thinker
+from antiphon.model_defs.sampler import Sampling
+from antiphon.scheduler.errors import ContextFull
+from antiphon.scheduler.events import Samples
+from antiphon.scheduler.session import Session
+
+LONGEST_UNIT = UNIT_EMBEDDINGS + UNIT_TOKENS + 2  # with <unit> and </unit>
+LEAST_WINDOW = 3 * LONGEST_UNIT
+EMBEDDING = -1  # in place of a token
+
+_HELD = HEAD_TOKENS - 1  # the latest tokens wait for the next unit, so that every unit's input has one shape
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """What is settled when a session opens."""
+
+    tokens: list[int]
+    voice: NDArray[np.float32]  # a row for each EMBEDDING
+    key: Hashable  # equal for equal prompts
+    context_tokens: int
+    sampling: Sampling
+
+    def check_room(self, tokens: int, what: str) -> None:
+        if (needed := len(self.tokens) + tokens + LEAST_WINDOW) > self.context_tokens:
+            raise ContextFull(
+                f"{what} need a context of {needed:,} tokens, and it has {self.context_tokens:,} "
+                "(limits: context_tokens, max_seconds)"
+            )
+
+
+class _Entry(NamedTuple):
+    tokens: int
+    written: bool
+
+
+class Context:
+    def __init__(self, s: Session, ear: Ear, thinker: Thinker, prompt: Prompt) -> None:
+        self.answering = False  # the latest written turn, which the window keeps meanwhile
+        self._s, self._ear, self._thinker, self._prompt = s, ear, thinker, prompt
+        self._pages = s.pages[thinker.kv.pool]
+        self._settings = np.array(prompt.sampling, np.float32)
+        self._window: list[_Entry] = []
+        self._held = prompt.tokens[-_HELD:]
+        self._fed = 0
+        self._units = 0
+
+    async def open(self) -> None:
+        """Only the first session with this prompt computes it."""
+        prompt = self._prompt
+        if self._pages.adopt(prompt.key):
+            self._fed = len(prompt.tokens) - _HELD
+        else:
+            await self._feed(prompt.tokens[:-_HELD])
+            self._pages.share(prompt.key, self._fed)
+
+    async def read(self, text: str) -> None:
+        tokens = self._thinker.vocabulary.user(text)
+        self._prompt.check_room(len(tokens), "the text and the prompt")
+        self.answering = False
+        await self._make_room(len(tokens) + LONGEST_UNIT)
+        await self._feed(self._held + tokens[:-_HELD])
+        self._held, self.answering = tokens[-_HELD:], True
+        self._window.append(_Entry(len(tokens), written=True))
+
+    async def unit(self, samples: Samples, cues: Cue) -> list[int]:
+        """Hears a second, and returns what the thinker makes of it, without the terminator."""
+        s, thinker, frames = self._s, self._thinker, self._s.pages[self._ear.kv.pool]
+        frames.trim(cached := self._units % CACHED_UNITS * UNIT_FRAMES)
+        frames.grow(cached + UNIT_FRAMES)
+        await s.call(self._ear, samples, self._units)
+        self._units += 1
+
+        await self._make_room(LONGEST_UNIT)
+        self._pages.grow(self._fed + LONGEST_UNIT)
+        head = np.array([*self._held, thinker.vocabulary.unit], np.int64)
+        first = await s.call(thinker, head, self._fed, int(cues), self._settings)
+        *tokens, terminator = [token async for token in s.repeat(thinker.step, first)]
+        size = HEAD_TOKENS + UNIT_EMBEDDINGS + len(tokens)
+        self._held, self._fed = [terminator, thinker.vocabulary.unit_end], self._fed + size
+        self._window.append(_Entry(size, written=False))
+        return tokens
+
+    async def _feed(self, tokens: Sequence[int]) -> None:
+        thinker, taken = self._thinker, 0
+        self._pages.grow(self._fed + len(tokens))
+        for start in range(0, len(tokens), thinker.chunk_tokens):
+            chunk = np.array(tokens[start : start + thinker.chunk_tokens])
+            rows = np.zeros((len(chunk), 1 + thinker.width), np.float32)
+            (voiced,) = np.nonzero(chunk == EMBEDDING)
+            rows[:, 0], rows[voiced, 1:] = chunk, self._prompt.voice[taken : taken + len(voiced)]
+            await self._s.call(thinker.read, rows, self._fed)
+            self._fed, taken = self._fed + len(chunk), taken + len(voiced)
+
+    async def _make_room(self, needed: int) -> None:
+        """When the context is full, drops the oldest entries until a quarter of it is free."""
+        most, window, start = self._prompt.context_tokens, self._window, len(self._prompt.tokens)
+        if self._fed + _HELD + needed <= most:
+            return
+        pinned = [index for index, entry in enumerate(window) if entry.written][-1:] * self.answering
+        excess = self._fed + _HELD + needed - most * 3 // 4
+        self._window, sources, position = [], list[int](), start
+        for index, entry in enumerate(window):
+            position += entry.tokens
+            if excess > 0 and index not in pinned:
+                excess -= entry.tokens
+                entry = _Entry(_HELD * (index == len(window) - 1), written=False)  # what is held is fed in any case
+            self._window += [entry] * bool(entry.tokens)
+            sources += range(position - entry.tokens, position)
+        if moved := sources[:-_HELD]:
+            await self._s.call(self._thinker.slide, np.array(moved, np.int64), start)
+        self._fed = start + len(moved)
+        self._pages.trim(self._fed)

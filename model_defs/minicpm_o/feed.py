@@ -1,0 +1,70 @@
+"""Cuts a session's input into seconds of audio, and marks where each request ends."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from antiphon.model_defs.minicpm_o.ear import UNIT_SAMPLES
+from antiphon.scheduler.errors import ContextFull
+from antiphon.scheduler.events import Samples
+from antiphon.scheduler.inputs import Request
+from antiphon.scheduler.session import Session
+
+LIVE_MARKS_AHEAD = 8
+TOKEN_CHARACTERS = 12  # text with more than this for each token of the context is refused without being tokenised
+
+
+@dataclass
+class Mark:
+    """A commit or the sentinel."""
+
+    request: Request
+    text: str
+    tail: Samples | None  # the last part of a second, padded with silence, until it has been heard
+    overlapped: bool = False  # the model was speaking when it came
+
+
+class Feed:
+    """All of `marks` come before `second`. Without a clock, nothing is read past a mark until it has been answered."""
+
+    def __init__(self, s: Session, context_tokens: int) -> None:
+        self.marks: deque[Mark] = deque()
+        self.second: tuple[Request, Samples] | None = None
+        self._s = s
+        self._most_characters = TOKEN_CHARACTERS * context_tokens
+        self._partial: Samples = np.zeros(0, np.float32)
+
+    async def run(self) -> None:
+        s = self._s
+        while request := await s.request():
+            text = ""
+            while (piece := await s.receive(request)) is not None:
+                if isinstance(piece, str):
+                    check_length(text := text + piece, self._most_characters)
+                    continue
+                self._partial = np.concatenate([self._partial, piece])
+                if len(self._partial) >= UNIT_SAMPLES:  # a piece is at most a second
+                    self.second = request, self.hurry()
+                    await s.until(lambda: not self.second)
+            self.marks.append(Mark(request, text.strip(), self.hurry() if len(self._partial) else None))
+            await s.until(lambda: len(self.marks) < (LIVE_MARKS_AHEAD if s.live else 1))
+
+    def take(self) -> Samples | None:
+        """The oldest second that is ready."""
+        for mark in self.marks:
+            if (tail := mark.tail) is not None:
+                mark.tail = None
+                return tail
+        second, self.second = self.second, None
+        return second and second[1]
+
+    def hurry(self) -> Samples:
+        """The next second, with silence for whatever of it has not come."""
+        samples, self._partial = np.split(self._partial, [UNIT_SAMPLES])
+        return np.pad(samples, (0, UNIT_SAMPLES - len(samples)))
+
+
+def check_length(text: str, most: int) -> None:
+    if len(text) > most:
+        raise ContextFull(f"a turn of {len(text):,} characters cannot fit in the context (limit: context_tokens)")

@@ -1,0 +1,109 @@
+"""The thinker's stages: read a prompt, begin a unit, go on with it, and slide the window."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from antiphon.kernels.policy import UNIT_TOKENS, Field, duplex_policy
+from antiphon.model_defs.llama import Llama, LlamaConfig
+from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
+from antiphon.model_defs.model import Setup
+from antiphon.model_defs.sampler import Sampling, Step, stream_keys
+from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.weights import Weights
+
+CONTEXT_TOKENS = 8000
+PENALTY_WINDOW = 512
+HEAD_TOKENS = 3  # before a unit's audio: the last unit's terminator, its </unit>, and <unit>
+
+
+class Thinker(Stage):
+    """As a stage: feeds the head of a unit and what the ear has heard, and chooses the unit's first token."""
+
+    name = "thinker.unit"
+    graphed = True
+
+    def __init__(self, c: LlamaConfig, weights: Weights, vocabulary: Vocabulary, heard: Tensor, setup: Setup) -> None:
+        memory, dtype = setup.memory, setup.precision.dtype
+        self.vocabulary = vocabulary
+        self.width = c.width
+        self.context_tokens = min(setup.limits.context_tokens or CONTEXT_TOKENS, c.positions)
+        self.chunk_tokens = setup.limits.prefill_tokens
+        self.kv = c.cache(memory, "thinker's cache", self.context_tokens, dtype)
+        self.llama = Llama(c, weights / "model", self.kv)
+        self._embedding = weights.stored("model.embed_tokens.weight", c.vocabulary, c.width).to(setup.device)
+        self.head = weights.linear(weights.get("lm_head.weight", c.vocabulary, c.width))
+
+        self.hidden = memory.slot_state(UNIT_TOKENS - 1, c.width, dtype=dtype)  # where each token was the input
+        self._state = memory.slot_state(len(Field), dtype=torch.int32)
+        self._history = memory.slot_state(PENALTY_WINDOW, dtype=torch.int32, fill=-1)
+        self._settings = memory.slot_state(len(Sampling._fields))
+        self._heard, self._memory = heard, memory
+        self.read, self.slide = _Read(self), _Slide(self)
+        self.step = Step("thinker", self._state[:, Field.STOPPED], self._advance)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._embedding[tokens].to(self.hidden.dtype)
+
+    def examples(self) -> list[tuple[Any, ...]]:
+        return [(np.zeros(HEAD_TOKENS, np.int64), 0, 0, np.array(Sampling(), np.float32))]
+
+    def forward(
+        self, slots: Tensor, head: Tensor, kept: Tensor, cues: Tensor, settings: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        self.kv.lengths[slots] = kept
+        self._settings[slots] = settings
+        x = torch.cat([self.embed(head), self._heard[slots]], 1)
+        hidden = self.llama(x.flatten(0, 1), self.kv.append(slots, (x.shape[1],) * len(slots)))
+        return self._choose(slots, hidden.view(x.shape)[:, -1].contiguous(), cues)
+
+    def _advance(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        state = self._state[slots].long()
+        hidden = self.llama(self.embed(state[:, Field.TOKEN]), self.kv.append(slots, (1,) * len(slots)))
+        self.hidden[slots, (state[:, Field.STEP] - 1) % self.hidden.shape[1]] = hidden  # scratch has any step
+        return self._choose(slots, hidden, None)
+
+    def _choose(self, slots: Tensor, hidden: Tensor, cues: Tensor | None) -> tuple[Tensor, Tensor]:
+        keys, lexicon = stream_keys(self._memory, slots, "thinker"), self.vocabulary.lexicon
+        return duplex_policy(self.head(hidden), slots, cues, lexicon, self._state, self._history, self._settings, keys)
+
+
+class _Read(Stage):
+    """A row of input is a token and zeros, or -1 and an embedding. `kept` tokens are in the pages already."""
+
+    name = "thinker.prefill"
+    prefill = True
+    packed = True
+
+    def __init__(self, thinker: Thinker) -> None:
+        self._thinker = thinker
+
+    def examples(self) -> list[tuple[Any, ...]]:
+        return [(np.zeros((5, 1 + self._thinker.width), np.float32), 0)]
+
+    def forward(self, slots: Tensor, rows: Tensor, kept: Tensor, *, counts: tuple[int, ...]) -> Tensor:
+        thinker, tokens = self._thinker, rows[:, 0].long()
+        thinker.kv.lengths[slots] = kept
+        x = thinker.embed(tokens.clamp_min(0))
+        thinker.llama(torch.where(tokens[:, None] < 0, rows[:, 1:].to(x.dtype), x), thinker.kv.append(slots, counts))
+        return slots
+
+
+class _Slide(Stage):
+    """Moves the tokens at the positions `sources` to follow the first `kept`."""
+
+    name = "thinker.slide"
+    max_batch = 1  # thousands of tokens each, and no two of one length
+
+    def __init__(self, thinker: Thinker) -> None:
+        self._thinker = thinker
+
+    def examples(self) -> list[tuple[Any, ...]]:
+        return [(np.arange(3, 8), 1)]
+
+    def forward(self, slots: Tensor, sources: Tensor, kept: Tensor) -> Tensor:
+        targets = kept[:, None] + torch.arange(sources.shape[1], device=slots.device)
+        self._thinker.llama.move(slots[:, None].expand_as(sources).flatten(), sources.flatten(), targets.flatten())
+        return slots
