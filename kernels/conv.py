@@ -417,7 +417,7 @@ def _convolve(
         if snake_ptr is not None:
             frequency = tl.load(snake_ptr + channel, channel < CHANNELS, 0.0)[None, :]
             gain = tl.load(snake_ptr + CHANNELS + channel, channel < CHANNELS, 0.0)[None, :]
-            wave = folded_sine(x.to(tl.float32) * frequency)[0]
+            wave, _turns = folded_sine(x.to(tl.float32) * frequency)
             x = (x.to(tl.float32) + wave * wave * gain).to(x.dtype)
         at = (output * taps + tap) * CHANNELS + channel[:, None]
         weight = tl.load(weight_ptr + at, (output < OUTPUTS) & (channel[:, None] < CHANNELS), 0.0)

@@ -80,19 +80,16 @@ class _Block:
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         def heads(x: Tensor) -> Tensor:
-            return x.unflatten(1, (-1, _HEAD_DIM)).transpose(0, 1)
+            return x.view(len(x), -1, _HEAD_DIM).transpose(0, 1)
 
         def rotated(x: Tensor) -> Tensor:
             low, high = heads(x).chunk(2, 2)
             return torch.cat((low * cos - high * sin, high * cos + low * sin), 2)
 
         normed = F.layer_norm(x, x.shape[1:], *self._attention_norm)
-        queries, keys, values = (
-            F.linear(normed, *self._query),
-            F.linear(normed, self._key),
-            F.linear(normed, *self._value),
-        )
-        attended = F.scaled_dot_product_attention(rotated(queries), rotated(keys), heads(values))
+        queries, keys = rotated(F.linear(normed, *self._query)), rotated(F.linear(normed, self._key))
+        values = F.linear(normed, *self._value)
+        attended = F.scaled_dot_product_attention(queries, keys, heads(values))
         memory = values + F.conv1d(values.T, self._memory, padding=_MEMORY_SIZE // 2, groups=x.shape[1]).T
         x = x + F.linear(attended.transpose(0, 1).flatten(1), *self._out) + memory
         normed = F.layer_norm(x, x.shape[1:], *self._mlp_norm)

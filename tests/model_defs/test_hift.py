@@ -1,10 +1,11 @@
 import pytest
 import torch
-from vocoder_files import HIFT, hift_state, parity_source, reference_hift, reference_stream, write_vocoder_files
+from vocoder_files import HIFT, hift_state, parity_source, reference_hift, reference_stream, voice, write_vocoder_files
 
 import antiphon
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.token2wav.features import prompt_mel
 from antiphon.model_defs.token2wav.hift import Hift
 
 WINDOW = 56
@@ -25,13 +26,21 @@ def build(source, device="cpu", precision=Precision.FLOAT32):
 
 
 def chunks(script, seed=0):
-    """(mel, first, final) for each chunk, at about the level of speech."""
+    """(mel, first, final) for each chunk, of noise."""
     random = torch.Generator().manual_seed(seed)
     return [
         (torch.randn(frames, 80, generator=random) * 2 - 1, index == 0, index == len(utterance) - 1)
         for utterance in script
         for index, frames in enumerate(utterance)
     ]
+
+
+def voiced_chunks(script, seed):
+    """The same, cut from the mel of a voice, which is what trained weights expect."""
+    mels, first, final = zip(*chunks(script), strict=True)
+    sizes = [len(mel) for mel in mels]
+    mel = prompt_mel(torch.from_numpy(voice(sum(sizes) / 50, 24_000, seed)))
+    return list(zip(mel.split(sizes), first, final, strict=True))
 
 
 def decode(hift, streams, padding=0):
@@ -50,8 +59,8 @@ def decode(hift, streams, padding=0):
     return results
 
 
-def assert_matches_reference(source, scripts, **options):
-    streams = {slot: chunks(script, slot) for slot, script in enumerate(scripts, 1)}
+def assert_matches_reference(source, scripts, make=chunks, **options):
+    streams = {slot: make(script, slot) for slot, script in enumerate(scripts, 1)}
     for slot, ours in decode(build(source), streams, padding=len(scripts) - 1).items():
         generator = reference_hift(source, slot, **options)
         for samples, (mel, first, final) in zip(ours, streams[slot], strict=True):
@@ -72,9 +81,14 @@ def saved(folder, state):
     return folder
 
 
+def louder(state, nepers):
+    state["conv_post.bias"][:9] += nepers
+    return state
+
+
 @pytest.mark.parity
 def test_a_batch_of_ragged_streams_matches_stepaudio2(tmp_path):
-    assert_matches_reference(parity_source(tmp_path), SCRIPTS)
+    assert_matches_reference(parity_source(tmp_path), SCRIPTS, voiced_chunks)
 
 
 def test_it_matches_stepaudio2_in_plain_float32_too(folder):
@@ -84,7 +98,14 @@ def test_it_matches_stepaudio2_in_plain_float32_too(folder):
 @pytest.mark.full
 @pytest.mark.parametrize("exact_phase", [True, False])
 def test_it_matches_stepaudio2_at_full_size(tmp_path, exact_phase):
-    assert_matches_reference(saved(tmp_path, hift_state(full_size=True)), [[[50, 50, 21]]], exact_phase=exact_phase)
+    state = louder(hift_state(full_size=True), 2 if exact_phase else 1)
+    assert_matches_reference(saved(tmp_path, state), [[[50, 50, 21]]], exact_phase=exact_phase)
+
+
+def test_it_matches_stepaudio2_when_loud_enough_to_be_clamped(tmp_path):
+    folder = saved(tmp_path, louder(hift_state(), 3.5))
+    assert_matches_reference(folder, [[[50, 12]]])
+    assert decode(build(folder), {1: chunks([[50]])})[1][0].abs().max() == 0.99
 
 
 def test_the_generated_file_has_voiced_and_unvoiced_frames(folder):

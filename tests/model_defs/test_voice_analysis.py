@@ -13,6 +13,7 @@ from vocoder_files import (
     reference_token2wav,
     speaker_graph,
     tokenizer_graph,
+    voice,
     write_vocoder_files,
 )
 
@@ -24,14 +25,6 @@ from antiphon.model_defs.token2wav.speech_tokenizer import SpeechTokenizer
 from antiphon.profiling.references import reference
 
 CPU = torch.device("cpu")
-
-
-def voice(seconds, rate, seed=0):
-    """A gliding buzz in syllables, over a little noise and an offset."""
-    time = np.arange(round(seconds * rate)) / rate
-    buzz = sum(np.sin(2 * np.pi * n * (110 + 15 * seed + 20 * time) * time) / n for n in range(1, 20))
-    noise = np.random.default_rng(seed).standard_normal(len(time))
-    return (0.2 * buzz * np.sin(7 * time) ** 2 + 0.02 * noise + 0.01).astype(np.float32)
 
 
 def their_resample(samples, rate, target):

@@ -38,6 +38,14 @@ def parity_source(folder, full_size=False):
     return os.environ.get("PARITY_WEIGHTS") or str(write_vocoder_files(folder, full_size))
 
 
+def voice(seconds, rate, seed=0):
+    """A gliding buzz in syllables, over a little noise and an offset."""
+    time = np.arange(round(seconds * rate)) / rate
+    buzz = sum(np.sin(2 * np.pi * n * (110 + 15 * seed + 20 * time) * time) / n for n in range(1, 20))
+    noise = np.random.default_rng(seed).standard_normal(len(time))
+    return (0.2 * buzz * np.sin(7 * time) ** 2 + 0.02 * noise + 0.01).astype(np.float32)
+
+
 def hift_state(full_size=False):
     """The reference's own names and shapes. The pitch is voiced in most frames, and few samples are clamped."""
     random = torch.Generator().manual_seed(0)

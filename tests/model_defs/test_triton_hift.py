@@ -1,0 +1,33 @@
+import torch
+
+import antiphon
+from antiphon.kernels import conv, istft
+from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.token2wav.hift import Hift
+
+
+def test_the_vocoder_on_triton_equals_the_vocoder_on_torch(monkeypatch):
+    """At full size on a GPU. Two chunks of two rows and a padding row."""
+    device, source, window = ("cuda", "random", 56) if torch.cuda.is_available() else ("cpu", "tiny", 9)
+    assert conv.use_triton(torch.empty(0, device=device))
+    if device == "cpu":
+        monkeypatch.setattr(conv, "_BLOCK_STEPS", 2048)  # the interpreter's time goes by the number of tiles
+        monkeypatch.setattr(istft, "_BLOCK_HOPS", 1024)
+    mel = torch.randn(2, 3, window, 80, generator=torch.Generator().manual_seed(0))
+
+    def decode(device):
+        memory = Memory(2, torch.device(device))
+        hift = Hift(source, Setup(source, Precision.FLOAT32, antiphon.Limits(sessions=2), memory))
+        memory.follow({1: 11, 2: 12})
+        slots, frames = torch.tensor([[2, 1, 0], [window, 8, 0]], device=device)
+        chunks = [
+            hift(slots, mel[n].to(device), frames, (slots > 0) & (n == 0), (slots > 0) & (n == 1)) for n in (0, 1)
+        ]
+        return [part[:2].cpu() for chunk in chunks for part in chunk]
+
+    ours = decode(device)
+    for module in (conv, istft):
+        monkeypatch.setattr(module, "use_triton", lambda _: False)
+    torch.testing.assert_close(ours, decode("cpu"), atol=2e-5, rtol=0)
+    assert ours[2].std() > 0.01
