@@ -4,12 +4,21 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from antiphon import __version__
 from antiphon.scheduler.errors import AntiphonError
+
+# Each is a module of antiphon.profiling with a `run(device)`.
+_BENCHMARKS = {
+    "voice": ("voice_bench", "the default models beside a peer stack"),
+    "host": ("host_bench", "the engine's own time per tick"),
+    "kernels": ("kernel_bench", "each kernel beside its baselines"),
+    "policy": ("policy_bench", "MiniCPM-o's duplex policy beside a loop over rows"),
+    "token2wav": ("token2wav_bench", "MiniCPM-o's codec beside stepaudio2"),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,8 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         added.set_defaults(run=(module, name))
-        added.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-        added.add_argument("--json", action="store_true", help="print one JSON object on standard output")
+        _shared_options(added)
         return added
 
     talk = command("talk", "speech", "answer a question aloud")
@@ -59,23 +67,74 @@ def _parser() -> argparse.ArgumentParser:
     question.add_argument("--mic", action="store_true", help="a live conversation, until Ctrl-C; wear headphones")
     _speech_options(talk, "cascade", "answer.wav")
     talk.add_argument("--instructions", help="the system prompt")
+    talk.add_argument(
+        "--listen-first", type=int, metavar="SECONDS", help="minicpm-o only listens for this long at first"
+    )
 
     say = command("say", "speech", "speak text")
     say.add_argument("text", metavar="TEXT", help="the text, or - to speak standard input as it arrives")
     _speech_options(say, "piper", "speech.wav")
 
     command("doctor", "reports", "show the device and the back end of each kernel")
-    bench = command("bench", "reports", "measure speed")
-    bench.add_argument("benchmark", choices=["voice", "host", "kernels"])
+    benchmarks = command("bench", "reports", "measure speed").add_subparsers(required=True, dest="benchmark")
+
+    def benchmark(name: str, summary: str) -> argparse.ArgumentParser:
+        added = benchmarks.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        _shared_options(added, default=argparse.SUPPRESS)  # a default here would undo a flag given before the name
+        return added
+
+    for name, (module, summary) in _BENCHMARKS.items():
+        benchmark(name, summary).set_defaults(module=module)
+    _seed_tts_options(benchmark("seed-tts", "have a model read a seed-tts-eval list aloud: its speed and its WER"))
     return parser
+
+
+def _shared_options(parser: argparse.ArgumentParser, **default: Any) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)", **default)
+    parser.add_argument("--json", action="store_true", help="print one JSON object on standard output", **default)
+
+
+def _model_options(parser: argparse.ArgumentParser, model: str) -> None:
+    add = parser.add_argument
+    add("--model", default=model, help=f"(default: {model})")
+    add("--weights", help="a hub id, a folder, random or tiny; or parts, as ear=openai/whisper-tiny,thinker=FOLDER")
+    add("--precision", help="int8 or float32 on a CPU; bfloat16 or float32 on a GPU")
 
 
 def _speech_options(parser: argparse.ArgumentParser, model: str, output: str) -> None:
     parser.set_defaults(default_output=output)
     add = parser.add_argument
     add("-o", "--output", metavar="OUT", help=f".wav, .flac, .ogg or .mp3; - streams WAV (default: {output})")
-    add("--model", default=model, help=f"(default: {model})")
-    add("--weights", help="a hub id, a folder, random or tiny; or parts, as ear=openai/whisper-tiny,thinker=FOLDER")
-    add("--voice", help="a voice's name, such as en_US-john-medium")
+    _model_options(parser, model)
+    add("--voice", help="a voice's name, such as en_US-john-medium; for minicpm-o, an audio file to imitate")
     add("--seed", type=int, help="makes the output repeatable")
-    add("--precision", help="int8 or float32 on a CPU; bfloat16 or float32 on a GPU")
+
+
+def _seed_tts_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=("reports", "seed_tts"))
+    add = parser.add_argument
+
+    def number(flag: str, least: int, default: int, summary: str) -> None:
+        add(flag, type=_whole(least), default=default, metavar="N", help=f"{summary} (default: {default})")
+
+    add("path", metavar="PATH", help="a seed-tts-eval folder, or a list such as its meta.lst")
+    add("-o", "--output", default="seed-tts", metavar="DIR", help="for the audio and report.json (default: seed-tts)")
+    _model_options(parser, "minicpm-o")
+    add("--language", choices=["en", "zh"], help="(default: a folder's English list; a list's own language)")
+    number("--count", 0, 4, "targets, from the top; 0 is all")
+    add("--shuffle", action="store_true", help="shuffle the list first")
+    number("--seed", 0, 0, "of the shuffle, and of the first run's sessions")
+    number("--concurrency", 1, 1, "sessions at once")
+    number("--warmups", 0, 2, "sessions that are not measured")
+    number("--runs", 1, 1, "passes over the targets")
+    number("--timeout", 1, 210, "seconds after which a target has failed")
+    add("--recogniser", help="a Whisper's hub id or folder, or none (default: base on a CPU, large-v3 on a GPU)")
+
+
+def _whole(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) < 2**32):
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {2**32 - 1}, not {text!r}")
+        return int(text)
+
+    return parse
