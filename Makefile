@@ -8,9 +8,10 @@ QUESTION := What is the capital of France, and what is it known for?
 # Without a card, Triton's kernels run under its interpreter, which needs a process of its own.
 INTERPRET := $(if $(CARD),,TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=)
 comma := ,
+PARITY_minicpm-o := minicpm_parity voice_analysis token2wav hift
 REFERENCES := stepaudio2-minicpmo==0.1.1 s3tokenizer==0.3.0 sglang-omni==0.1.9 vllm-omni==0.30.0 torchaudio==2.11.1
 
-.PHONY: talk test test-full lint bench references gpu-bundle gpu-check
+.PHONY: talk test test-full lint bench parity references gpu-bundle gpu-check
 
 # The shell reads IN and OUT from the environment, so that a file's name is never taken for a command.
 talk: export ANSWER := $(value OUT)
@@ -38,8 +39,14 @@ lint: .venv/.test
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p antiphon
 	cd build/lint && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
 
-bench: .venv/.test
-	for name in voice host kernels; do $(BIN)/antiphon bench $$name || exit; done
+# Stage by stage against independent code, on the CPU in float32. Without WEIGHTS, on a small random checkpoint.
+parity: export PARITY_WEIGHTS := $(value WEIGHTS)
+parity: .venv/.test references
+	$(if $(PARITY_$(MODEL)),,$(error name a model that has parity tests: MODEL=minicpm-o))
+	$(BIN)/pytest -v -s -m parity $(addprefix tests/model_defs/test_,$(PARITY_$(MODEL):=.py))
+
+bench: .venv/.test references
+	for name in voice host kernels policy token2wav; do $(BIN)/antiphon bench $$name || exit; done
 
 references: build/references
 

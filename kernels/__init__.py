@@ -1,6 +1,7 @@
 """One file per kernel: a torch reference that is the specification, a Triton kernel, and a function that picks.
 
-Slot 0 and page 0 are scratch: any number of padding rows may name them at once.
+Those that several models share are named here. Slot 0 and page 0 are scratch: any number of padding rows may name
+them at once.
 """
 
 from ._backends import backends

@@ -5,7 +5,11 @@ import torch
 from . import _triton
 from .attention import flash_version, unified_attention
 
-_OURS = ("rms_norm", "swiglu", "rope_write", "sample", "stream_conv", "stream_delay")
+_OURS = (
+    *("rms_norm", "swiglu", "rope_write", "sample", "duplex_policy"),
+    *("stream_conv", "stream_delay", "window_conv", "inverse_stft"),
+    *("modulated_norm", "guided_euler", "chunk_attention"),
+)
 
 
 def backends(device: torch.device | str, dtype: torch.dtype) -> dict[str, str]:

@@ -32,7 +32,7 @@ def byte_tokenizer(specials: Iterable[str]) -> Tokenizer:
 
 def plain_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
     """A copy that knows no added tokens, for what users write."""
-    unbounded = {"added_tokens": [], "truncation": None, "padding": None}
+    unbounded: dict[str, object] = {"added_tokens": [], "truncation": None, "padding": None}
     return Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | unbounded))
 
 

@@ -44,12 +44,13 @@ class Weights:
         return self.stored(name, *shape).to(self.device, self.precision.dtype)
 
     def stored(self, name: str, *shape: int) -> Tensor:
-        """In the checkpoint's own dtype, and not yet on the device."""
+        """In the checkpoint's own dtype, and not always on the device yet."""
         name = self._prefix + name
         if self.device.type == "meta" and self._loaders is None:
             return torch.empty(shape, device="meta")
         if self._loaders is None:
-            return _noise(self.source, name, shape)
+            # A host takes minutes over billions of values. Tiny weights are the same on every device.
+            return _noise(self.source, name, shape, self.device if self.source == "random" else torch.device("cpu"))
         if name not in self._loaders:
             raise WeightsError(f"{self.source} lacks the tensor {name}")
         tensor = self._loaders[name]()
@@ -118,9 +119,10 @@ def checkpoint_loaders(checkpoint: Checkpoint) -> Loaders:
     return safetensors_loaders(*(checkpoint.file(Path(shard).name) for shard in shards))
 
 
-def _noise(source: str, name: str, shape: tuple[int, ...]) -> Tensor:
+def _noise(source: str, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """Scaled so that a signal keeps its size through a layer."""
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(f"{source}/{name}".encode())))
+    generator = torch.Generator(device).manual_seed(zlib.crc32(f"{source}/{name}".encode()))
+    values = torch.randn(shape, generator=generator, device=device)
     if name.endswith("original0"):  # the length of each row of a normed weight
         return values * 0.1 + 1
     if name.endswith("model.embed_tokens.weight"):  # a row is the signal itself, and is summed over nothing

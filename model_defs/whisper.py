@@ -101,7 +101,7 @@ class Encoder:
             queries = rope_write(layer.qkv(layer.attention_norm(x)), span.cells, *pages)
             x += layer.out(paged_attention(queries, *pages, span.layout, causal=False).flatten(1))
             x += layer.mlp(x)
-        return self._norm(x).unflatten(0, (len(slots), -1))
+        return self._norm(x).view(len(slots), -1, x.shape[1])
 
 
 class Decoder:

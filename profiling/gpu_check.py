@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PARTS = ("kernels", "session", "graphs", "bench", "voice")
+PARTS = ("kernels", "session", "graphs", "minicpm-o", "bench", "policy", "token2wav", "voice")
 PART_SECONDS = 470
 _NOT_MEASURED = 77  # a part's exit status
 
@@ -73,7 +73,7 @@ def _part(part: str) -> int:
     import torch
 
     from antiphon._devices import choose_device, describe
-    from antiphon.profiling import graph_check, host_bench, kernel_bench, voice_bench
+    from antiphon.profiling import graph_check, host_bench, kernel_bench, policy_bench, token2wav_bench, voice_bench
     from antiphon.profiling.tables import markdown
     from antiphon.scheduler.errors import WeightsError
 
@@ -83,19 +83,27 @@ def _part(part: str) -> int:
     print(f"Attention: {facts['kernels']['paged_attention']}." if cuda else "NO GPU: this is only a rehearsal.", "\n")
     if part in ("kernels", "session"):
         os.environ |= {} if cuda else {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-        files = sorted((ROOT / "tests" / ("kernels" if part == "kernels" else "runtime")).glob("test_triton_*.py"))
+        folders = ["kernels"] if part == "kernels" else ["model_defs", "runtime"]
+        files = sorted(file for name in folders for file in (ROOT / "tests" / name).glob("test_triton_*.py"))
         sys.stdout.flush()
         os.execv(sys.executable, [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short", *map(str, files)])
-    if part == "graphs":
-        rows = [row for weights in ["tiny", *["random"] * cuda] for row in graph_check.run(device, weights)]
+    if part in ("graphs", "minicpm-o"):
+        model = "cascade" if part == "graphs" else part
+        rows = [row for weights in ["tiny", *["random"] * cuda] for row in graph_check.run(device, model, weights)]
         print(markdown(rows))
         return int(not all(row["passed"] for row in rows))
     if part == "bench":
         print(markdown(kernel_bench.run(device) + host_bench.run(torch.device("cpu"))))
         return 0
+    if part == "policy":
+        print(markdown(policy_bench.run(device, required=False)))
+        return 0
     if not cuda:
-        print("On a CPU, run `antiphon bench voice`.")
+        print(f"On a CPU, run `antiphon bench {part}`.")
         return _NOT_MEASURED
+    if part == "token2wav":
+        print(markdown(token2wav_bench.run(device, required=False)))
+        return 0
     try:
         print(markdown(voice_bench.run(device, rounds=1)))
     except (ImportError, WeightsError) as error:

@@ -42,7 +42,7 @@ class _Twice(Runner):
             return self._graphs.launch(stage, slots, inputs)
         stopped = stage.stopped[slots].tolist() if isinstance(stage, Step) else [False] * len(slots)
         before, padding = self._state(0), bucket(len(slots)) - len(slots)
-        blank = tuple(value * 0 for value in inputs[0])
+        blank = tuple(np.zeros_like(value) for value in inputs[0])
         eager = super().launch
         expected = self._timed(
             stage, "eager", lambda: eager(stage, slots + [SCRATCH] * padding, [*inputs] + [blank] * padding)
@@ -52,8 +52,8 @@ class _Twice(Runner):
             tensor.copy_(saved)
         rows = self._timed(stage, "graph", lambda: self._graphs.launch(stage, slots, inputs))
         kept = [row for row in range(len(slots)) if not stopped[row]]  # a discarded lookahead's output is arbitrary
-        outputs = [torch.tensor(np.array(side, np.float64)[kept]) for side in (rows, expected)]
-        self.errors[stage.name].append(max(map(_error, [outputs[0], *self._tensors(1)], [outputs[1], *after])))
+        got, wanted = ([output for row in kept for output in _outputs(side[row])] for side in (rows, expected))
+        self.errors[stage.name].append(max(map(_error, [*got, *self._tensors(1)], [*wanted, *after])))
         return lambda: rows
 
     def _tensors(self, first: int) -> list[Tensor]:
@@ -75,6 +75,10 @@ class _Twice(Runner):
         return rows
 
 
+def _outputs(row: Any) -> list[Tensor]:
+    return [torch.as_tensor(output) for output in (row if isinstance(row, tuple) else [row])]
+
+
 def _error(got: Tensor, expected: Tensor) -> float:
     if torch.equal(got, expected):
         return 0.0
@@ -83,16 +87,16 @@ def _error(got: Tensor, expected: Tensor) -> float:
     return float(((got - expected).abs().max() / expected.abs().max()).nan_to_num(float("inf")))
 
 
-def run(device: torch.device, weights: str) -> list[Row]:
+def run(device: torch.device, model: str, weights: str) -> list[Row]:
     limits = antiphon.Limits(sessions=CALLERS, context_tokens=256, reply_tokens=24)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", antiphon.NoiseWarning)
-        runtime = antiphon.Runtime("cascade", weights=weights, device=device, limits=limits)
+        runtime = antiphon.Runtime(model, weights=weights, device=device, limits=limits)
     with runtime:
         engine = runtime._engine
         twice = _Twice(engine.runner if device.type == "cuda" else Runner(device, rerun), engine.memory)
         engine.runner, engine.scheduler.lookahead = twice, True
-        sessions = [runtime.open(seed=seed, temperature=1.0) for seed in range(CALLERS)]
+        sessions = [runtime.open(seed=seed, temperature=1.0, text="Hello") for seed in range(CALLERS)]
         for seed, session in enumerate(sessions):
             session.send(np.random.default_rng(seed).uniform(-0.3, 0.3, 20_000))
             session.send(None)
@@ -103,6 +107,7 @@ def run(device: torch.device, weights: str) -> list[Row]:
         names = [stage.name for stage in runtime._model.stages if stage.graphed]
     return [
         {
+            "model": model,
             "weights": weights,
             "stage": name,
             "steps": len(twice.errors[name]),

@@ -32,7 +32,8 @@ def test_every_public_name_exists_and_is_in_the_manual():
         assert re.search(rf"\b{name}\b", manual), name
 
 
-def test_tiny_weights_need_only_what_a_bare_gpu_machine_has(tmp_path):
+@pytest.mark.parametrize("model", ["cascade", "minicpm-o"])
+def test_tiny_weights_need_only_what_a_bare_gpu_machine_has(tmp_path, model):
     absent = [
         "av",
         "huggingface_hub",
@@ -45,18 +46,19 @@ def test_tiny_weights_need_only_what_a_bare_gpu_machine_has(tmp_path):
         "soundfile",
         "soxr",
         "triton",
+        "yaml",
     ]
     script = f"""
 import sys
 sys.modules.update(dict.fromkeys({absent}))
 import antiphon, numpy
-with antiphon.Runtime(weights="tiny", device="cpu") as runtime, runtime.open(seed=0) as session:
+with antiphon.Runtime("{model}", weights="tiny", device="cpu") as runtime, runtime.open(seed=0, text="Hi") as session:
     session.send(numpy.full(9000, 0.1))
     session.send(None)
     print(*(type(event).__name__ for event in session), session.done.error)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split()
-    assert {"Heard", "Audio", "Done", "None"} <= set(printed)
+    assert {"Text", "Audio", "Done", "None"} <= set(printed)
 
 
 @pytest.mark.full

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import os
-import re
 import sys
 import threading
 import time
@@ -21,6 +20,7 @@ import antiphon
 from antiphon._audio.files import read_audio, wav_writer
 from antiphon._audio.sound_card import SoundCard
 from antiphon._cli.progress import progress
+from antiphon._cli.weights import parse_weights
 from antiphon._text_input import read_text
 from antiphon.scheduler.errors import Closed, InvalidInput, QueueFull, Unsupported
 from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, Samples, Text
@@ -198,10 +198,7 @@ def _same_file(path: str, other: str | int) -> bool:
 def _load(arguments: Namespace, answers: bool) -> Runtime:
     from antiphon.model_defs.cascade.model import cascade_parts
 
-    model, weights = arguments.model, arguments.weights
-    if weights and re.match(r"\w+=", weights) and not Path(weights).exists():
-        parts = (part.partition("=") for part in weights.split(",") if part.strip())
-        weights = {name.strip(): source.strip() for name, _, source in parts}
+    model, weights = arguments.model, parse_weights(arguments.weights)
     if model == "cascade" and not answers:
         model, weights = "piper", cascade_parts(weights)["voice"]
     if model == "piper" and answers:

@@ -4,7 +4,7 @@ import torch
 from antiphon.kernels import sample, uniform
 from antiphon.kernels._triton import jit, tl
 from antiphon.kernels.noise import noise_origin, uniform_at
-from antiphon.kernels.sampling import sample_reference
+from antiphon.kernels.sampling import Penalty, sample_reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on infinities
 
@@ -25,13 +25,13 @@ SETTINGS = torch.tensor(
 )
 
 
-def assert_same_tokens(device, logits, slots, history=None, banned=None, settings=SETTINGS):
+def assert_same_tokens(device, logits, slots, history=None, banned=None, settings=SETTINGS, rule=Penalty.ONCE):
     keys, counters = torch.randint(2**63 - 1, (2, len(slots)))
     tensors = (slots, settings, keys, counters)
     options = {name: value for name, value in (("history", history), ("banned", banned)) if value is not None}
-    expected = sample_reference(logits.clone(), *tensors, **options)
+    expected = sample_reference(logits.clone(), *tensors, rule=rule, **options)
     options = {name: value.to(device) for name, value in options.items()}
-    ours = sample(logits.to(device, copy=True), *(tensor.to(device) for tensor in tensors), **options)
+    ours = sample(logits.to(device, copy=True), *(tensor.to(device) for tensor in tensors), rule=rule, **options)
     assert ours.tolist() == expected.tolist()
 
 
@@ -96,3 +96,9 @@ def test_broken_logits(device):
     for slot in (0, 3, 4, 5):
         assert_same_tokens(device, logits, torch.full((5,), slot))
     assert_same_tokens(device, logits, torch.arange(5), banned=torch.ones(100, dtype=torch.bool))
+
+
+@pytest.mark.parametrize("rule", [Penalty.EACH, Penalty.DIVIDE])
+def test_the_other_penalties(device, rule):
+    history, slots = torch.randint(-1, 6, (len(SETTINGS), 16), dtype=torch.int32), torch.tensor([1, 3, 5] * 4)
+    assert_same_tokens(device, torch.randn(12, 7) - torch.arange(12)[:, None] % 2 * 3, slots, history, rule=rule)

@@ -150,6 +150,13 @@ def test_every_ending_frees_every_slot_and_page(runtime, ending):
     assert session.receive() is None
 
 
+def test_it_runs_in_a_gpus_precision(model, monkeypatch):
+    monkeypatch.setattr("antiphon._runtime.choose_precision", lambda *_: Precision.BFLOAT16)
+    with load(model, **LIMITS.get(model, {})) as runtime:
+        audio = run(runtime, *conversation(runtime)).audio
+    assert 0.01 < audio.std() < 1
+
+
 def test_every_stage_runs_on_meta_tensors_at_full_size(model):
     setup = Setup("random", Precision.FLOAT32, antiphon.Limits(sessions=2), Memory(2, torch.device("meta")))
     for stage in MODELS[model](setup).stages:

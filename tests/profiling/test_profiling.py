@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from antiphon._cli import main
-from antiphon.profiling import graph_check, host_bench
+from antiphon.profiling import graph_check, host_bench, policy_bench
+from antiphon.profiling.counting import count
 from antiphon.profiling.tables import markdown
 
 ROOT = Path(__file__).parents[2]
@@ -34,8 +35,27 @@ def test_the_graph_check_catches_a_replay_that_does_nothing(monkeypatch):
 
     original = graph_check.rerun
     monkeypatch.setattr(graph_check, "rerun", lambda f: (stale if "vocoder" in f.__self__._stage.name else original)(f))
-    passed = {row["stage"]: row["passed"] for row in graph_check.run(torch.device("cpu"), "tiny")}
+    passed = {row["stage"]: row["passed"] for row in graph_check.run(torch.device("cpu"), "cascade", "tiny")}
     assert passed == {"vad": True, "ear": True, "thinker": True, "voice.vocoder": False}
+
+
+def test_the_graph_check_covers_every_stage_of_a_unit():
+    passed = {row["stage"]: row["passed"] for row in graph_check.run(torch.device("cpu"), "minicpm-o", "tiny")}
+    names = ("ear", "thinker.unit", "thinker", "talker.unit", "talker", "token2wav.flow", "token2wav.vocoder")
+    assert passed == dict.fromkeys(names, True)
+
+
+def test_operators_and_syncs_are_counted():
+    x = torch.arange(4)
+    assert count(lambda: (x + 1).view(2, 2).sum()) == (2, 0)
+    assert count(lambda: (x[0].item(), x.tolist(), bool(x[1]), x[x > 1])).syncs == 4
+
+
+def test_the_policy_benchmark_counts_a_loop_that_grows_with_the_batch_and_ours_that_does_not():
+    one, three = policy_bench.run(torch.device("cpu"), (1, 3))
+    assert one["ours_operators"] == three["ours_operators"] > 0
+    assert three["peer_syncs"] == 3 * one["peer_syncs"] > 0
+    assert three["ratio"] == three["peer_ms"] / three["ours_ms"]
 
 
 def test_the_gpu_check_runs_from_a_plain_copy_and_writes_one_report(tmp_path):

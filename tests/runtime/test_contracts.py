@@ -51,7 +51,13 @@ def cascade():
         yield runtime
 
 
-@pytest.fixture(params=["piper", "cascade"])
+@pytest.fixture(scope="module")
+def minicpm_o():
+    with load("minicpm-o") as runtime:
+        yield runtime
+
+
+@pytest.fixture(params=["piper", "cascade", "minicpm_o"])
 def either(request):
     return request.getfixturevalue(request.param)
 

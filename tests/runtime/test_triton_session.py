@@ -5,8 +5,11 @@ import pickle
 import string
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from harness import assert_same, load, run_together, sound
@@ -18,7 +21,7 @@ from antiphon.model_defs.sampler import token_mask
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def converse(device):
+def cascade(device):
     with load("cascade", device=device, sessions=2, reply_tokens=8, context_tokens=128) as runtime:
         runtime._engine.scheduler.lookahead = True
         settings = {"instructions": "Be brief, and be kind.", "temperature": 0.8, "repetition_penalty": 1.2}
@@ -31,23 +34,47 @@ def converse(device):
         return run_together(runtime, [([sound(0.5)], settings), (["Hi"], settings | {"seed": 1})])
 
 
+def minicpm_o(device):
+    """The interpreter takes minutes over a second of speech, so there the codec has tests of its own."""
+    with (
+        load("minicpm-o", device=device, sessions=2, reply_tokens=5, context_tokens=176) as runtime,
+        nullcontext() if DEVICE == "cuda" else mock.patch("antiphon.model_defs.minicpm_o.reply.Utterance", Codes),
+    ):
+        runtime._engine.scheduler.lookahead = True
+        settings = {"instructions": "Hi", "listen_first": 7}
+        return run_together(runtime, [([sound(1.5), "Hi"], settings), (["Ho"], settings | {"seed": 1, "audio": False})])
+
+
+class Codes:
+    def __init__(self, s, *_):
+        self._s = s
+
+    async def feed(self, codes, final):
+        await self._s.speak(np.array(codes, np.float32), 25)
+
+
+@pytest.fixture(params=[cascade, minicpm_o])
+def converse(request):
+    return request.param
+
+
 @pytest.fixture
-def torch_path(tmp_path):
-    script = f"import pickle, {Path(__file__).stem} as t; pickle.dump(t.converse('cpu'), open('out', 'wb'))"
+def torch_path(tmp_path, converse):
+    script = f"import pickle, {Path(__file__).stem} as t; pickle.dump(t.{converse.__name__}('cpu'), open('out', 'wb'))"
     paths = [Path(__file__).parent, Path(__file__).parents[1] / "support", os.environ.get("PYTHONPATH", "")]
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, paths))}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
     return pickle.loads((tmp_path / "out").read_bytes())
 
 
-def test_a_session_on_the_kernels_equals_the_torch_path(torch_path, monkeypatch):
+def test_a_session_on_the_kernels_equals_the_torch_path(converse, torch_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     in_use = backends(torch.device(DEVICE), torch.float32)
     assert all("triton" in backend for backend in in_use.values())
     assert "vllm" in in_use["paged_attention"]
     results = converse(DEVICE)
-    assert results[0].heard
+    assert len(results[0].audio)
     for result, expected in zip(results, torch_path, strict=True):
         assert result.done.error is None
-        assert len(result.audio)
+        assert result.text
         assert_same(result, expected, tolerance=1e-4 if DEVICE == "cpu" else 1e-3)

@@ -1,0 +1,207 @@
+"""MiniCPM-o's loader: the real list of tensors, the real tokenizer, and checkpoints that are wrong."""
+
+import json
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from harness import load, run
+from minicpm_files import write_checkpoint, write_shards
+
+import antiphon
+from antiphon.kernels.policy import Trait
+from antiphon.model_defs.checkpoint import Checkpoint
+from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.minicpm_o.config import RELEASED, Config
+from antiphon.model_defs.minicpm_o.ear import Ear
+from antiphon.model_defs.minicpm_o.model import UNUSED
+from antiphon.model_defs.minicpm_o.talker import Talker
+from antiphon.model_defs.minicpm_o.thinker import Thinker
+from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
+from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.weights import Weights, checkpoint_loaders
+from antiphon.profiling.references import reference
+from antiphon.profiling.upstream import PACKAGE
+
+# The tensors of openbmb/MiniCPM-o-4_5, vision aside, from the list of its names and shapes in ModelCloud/GPTQModel
+# (checkpoint-4_5-checkpoint-layout.json). {a,b} stands for each of these, and {24} for each of 0 to 23.
+RELEASED_TENSORS = """
+apm.conv1.weight 1024 80 3
+apm.conv2.weight 1024 1024 3
+apm.{conv1.bias,conv2.bias,layer_norm.bias,layer_norm.weight} 1024
+apm.embed_positions.weight 1500 1024
+apm.layers.{24}.fc1.bias 4096
+apm.layers.{24}.fc1.weight 4096 1024
+apm.layers.{24}.fc2.weight 1024 4096
+apm.layers.{24}.{fc2,self_attn.out_proj,self_attn.q_proj,self_attn.v_proj}.bias 1024
+apm.layers.{24}.{final,self_attn}_layer_norm.{bias,weight} 1024
+apm.layers.{24}.self_attn.{k,out,q,v}_proj.weight 1024 1024
+audio_projection_layer.{linear1,linear2}.bias 4096
+audio_projection_layer.linear1.weight 4096 1024
+audio_projection_layer.linear2.weight 4096 4096
+llm.{lm_head,model.embed_tokens}.weight 151748 4096
+llm.model.layers.{36}.{input,post_attention}_layernorm.weight 4096
+llm.model.layers.{36}.mlp.down_proj.weight 4096 12288
+llm.model.layers.{36}.mlp.{gate,up}_proj.weight 12288 4096
+llm.model.layers.{36}.self_attn.{k,q}_norm.weight 128
+llm.model.layers.{36}.self_attn.{k,v}_proj.weight 1024 4096
+llm.model.layers.{36}.self_attn.{o,q}_proj.weight 4096 4096
+llm.model.norm.weight 4096
+tts.emb_code.0.weight 6562 768
+tts.emb_text.weight 152064 768
+tts.head_code.0.parametrizations.weight.original0 6562 1
+tts.head_code.0.parametrizations.weight.original1 6562 768
+tts.model.embed_tokens.weight 32000 768
+tts.model.layers.{20}.{input,post_attention}_layernorm.weight 768
+tts.model.layers.{20}.mlp.down_proj.weight 768 3072
+tts.model.layers.{20}.mlp.{gate,up}_proj.weight 3072 768
+tts.model.layers.{20}.self_attn.{k,o,q,v}_proj.weight 768 768
+tts.model.norm.weight 768
+tts.projector_{semantic,spk}.{linear1,linear2}.bias 768
+tts.projector_{semantic,spk}.linear1.weight 768 4096
+tts.projector_{semantic,spk}.linear2.weight 768 768
+"""
+VISION_TENSORS = 437 + 13
+
+
+def expand(pattern):
+    before, brace, rest = pattern.partition("{")
+    if not brace:
+        return [pattern]
+    choices, _, after = rest.partition("}")
+    choices = range(int(choices)) if choices.isdecimal() else choices.split(",")
+    return [f"{before}{choice}{tail}" for choice in choices for tail in expand(after)]
+
+
+def released_shapes():
+    rows = (line.split() for line in RELEASED_TENSORS.strip().splitlines())
+    return {name: [int(size) for size in shape] for pattern, *shape in rows for name in expand(pattern)}
+
+
+def test_the_full_size_model_takes_exactly_the_released_tensors():
+    shapes, meta = released_shapes(), torch.device("meta")
+    assert len(shapes) + VISION_TENSORS == 1414
+    loaders = {name: partial(torch.empty, shape, dtype=torch.bfloat16, device=meta) for name, shape in shapes.items()}
+    weights = Weights("the list", loaders, meta, Precision.BFLOAT16)
+    setup = Setup(None, Precision.BFLOAT16, antiphon.Limits(), Memory(1, meta))
+    ear = Ear(RELEASED, weights, setup)
+    thinker = Thinker(RELEASED.thinker, weights / "llm", Vocabulary.generated(151_748, meta), ear.heard, setup)
+    Talker(RELEASED, weights / "tts", thinker.hidden, setup)
+    weights.finish(*UNUSED)
+    assert len(weights._unused) == 5  # the talker's own text table, and its speaker projector
+
+
+def test_the_released_settings_give_the_released_sizes():
+    """The keys that matter of the checkpoint's config.json, with the talker's lack of eps and theta."""
+    ear = {"model_type": "whisper", "vocab_size": 51865, "d_model": 1024, "encoder_attention_heads": 16}
+    ear |= {"encoder_layers": 24, "decoder_layers": 24, "encoder_ffn_dim": 4096, "num_mel_bins": 80}
+    talker = {"model_type": "minicpmtts", "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 20}
+    talker |= {"num_attention_heads": 12, "num_key_value_heads": 12, "max_position_embeddings": 4096, "num_vq": 1}
+    talker |= {"num_audio_tokens": 6562, "num_text_tokens": 152064, "audio_bos_token_id": 151687}
+    config = {"model_type": "minicpmo", "version": "4.5", "audio_chunk_length": 1.0, "vocab_size": 151748}
+    config |= {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
+    config |= {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960, "rms_norm_eps": 1e-6}
+    config |= {"rope_theta": 1000000, "rope_scaling": None, "tie_word_embeddings": False, "use_sliding_window": False}
+    parts = {"audio_config": ear | {"max_target_positions": 448}, "tts_config": talker}
+    assert Config.from_json(config | parts) == RELEASED
+
+
+@pytest.fixture(scope="module")
+def real_tokenizer(shared, tmp_path_factory):
+    """(ours, transformers'), from the public tokenizer files in ../shared."""
+    from transformers import Qwen2Tokenizer
+
+    source, folder = shared / "models" / "minicpm-o-4_5", tmp_path_factory.mktemp("tokenizer")
+    theirs = Qwen2Tokenizer.from_pretrained(source)
+    theirs.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
+    return Vocabulary.load(Checkpoint(str(folder)), 151_748, torch.device("cpu")), theirs
+
+
+@pytest.mark.parametrize("voiced", [False, True])
+@pytest.mark.parametrize("text", ["What is the capital of France?", "请用一句话介绍北京。", "two\n\nlines: 3.14 🎉"])
+def test_the_prompt_is_vllm_omnis_on_the_real_tokenizer(real_tokenizer, voiced, text):
+    ours, theirs = real_tokenizer
+    before, after = reference(f"{PACKAGE}.duplex.policy").MiniCPMO45DuplexPolicy.session_context_texts(
+        text, voiced, text
+    )
+    opening, closing = ours.system(text, voiced)
+    assert (opening, closing + ours.user(text)) == (theirs.encode(before), theirs.encode(after))
+
+
+def test_the_real_tokenizers_traits(real_tokenizer):
+    ours, theirs = real_tokenizer
+    assert (ours.unit, ours.unit_end, *ours.controls) == (
+        151683,
+        151684,
+        151705,
+        151706,
+        151703,
+        151717,
+        151718,
+        151721,
+    )
+    banned = (ours.lexicon.traits & int(Trait.BANNED)).nonzero()[:, 0].tolist()
+    assert (len(banned), 198 in banned, banned[-2:]) == (6965 + 2, True, [151718, 151722])
+    for text in ("The capital is Paris, naïvely.", "北京是中国的首都。龘𪚥", " 🎉 done"):
+        assert ours.lexicon.characters[theirs.encode(text)].sum() == len(text)
+    assert [ours.is_word(token) for token in theirs.encode("a   <|speak|>")] == [True, False, False]
+    assert all(map(ours.is_text, ours.user("<|listen|><unit><|im_end|><think>")[3:-5]))
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("minicpm"))
+
+
+def tensors(change):
+    def damage(folder):
+        held = {name: get() for name, get in checkpoint_loaders(Checkpoint(str(folder))).items()}
+        change(held)
+        write_shards(folder, held)
+
+    return damage
+
+
+def settings(name, change):
+    def damage(folder):
+        held = json.loads((folder / name).read_text())
+        change(held)
+        (folder / name).write_text(json.dumps(held))
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (tensors(lambda t: t.pop("tts.model.layers.1.mlp.up_proj.weight")), "lacks .* tts.model.layers.1.mlp.up_proj"),
+        (tensors(lambda t: t.update({"apm.extra": torch.zeros(1)})), "does not use: apm.extra"),
+        (tensors(lambda t: t.update({"llm.model.norm.weight": torch.zeros(3)})), r"llm.model.norm.weight .* \[3\]"),
+        (settings("config.json", lambda c: c.update(version="4.6")), "version is '4.6'"),
+        (settings("config.json", lambda c: c.update(model_type="llama")), "not MiniCPM-o"),
+        (settings("config.json", lambda c: c["tts_config"].update(num_vq=4)), "num_vq"),
+        (settings("config.json", lambda c: c.pop("audio_config")), "config.json .* lacks 'audio_config'"),
+        (settings("tokenizer_config.json", dict.clear), "lacks 'bad_token_ids'"),
+        (settings("tokenizer.json", lambda t: t["added_tokens"].pop()), "lacks <.tts_pad.>"),
+        (lambda folder: (folder / "assets" / "HT_ref_audio.wav").unlink(), "HT_ref_audio.wav"),
+        (lambda folder: (folder / "model-00002-of-00002.safetensors").unlink(), "model-00002"),
+        (lambda folder: (folder / "model-00001-of-00002.safetensors").write_text("cut"), "model-00001"),
+    ],
+)
+def test_a_wrong_checkpoint_is_refused_by_name(original, tmp_path, damage, cause):
+    damage(folder := shutil.copytree(original, tmp_path / "copy"))
+    with pytest.raises((antiphon.WeightsError, antiphon.Unsupported), match=cause):
+        load("minicpm-o", folder)
+
+
+def test_the_checkpoints_code_never_runs_and_its_own_voice_is_the_default(original, tmp_path):
+    folder = shutil.copytree(original, tmp_path / "copy")
+    (folder / "modeling_minicpmo.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    settings("config.json", lambda c: c.update(auto_map={"AutoModel": "modeling_minicpmo.MiniCPMO"}))(folder)
+    with load("minicpm-o", folder, precision=None, reply_tokens=5) as runtime:
+        own, named = run(runtime, "Hi"), run(runtime, "Hi", voice=folder / "assets" / "HT_ref_audio.wav")
+    assert len(own.audio)
+    assert (own.audio == named.audio).all()
+    assert not (tmp_path / "ran").exists()
