@@ -110,14 +110,20 @@ def feeds(*sizes, seed=0):
     return [random.integers(0, 6561, size).tolist() for size in sizes]
 
 
-def reference_run(source, prompt, codes, calls, hift=None):
-    """stepaudio2 on the noise of seed 0, given `calls` codes in turn, lookahead included. Returns mels and audio."""
+def reference_run(source, prompt, codes, calls, hift=None, forced=None):
+    """stepaudio2 on the noise of seed 0, given `calls` codes in turn, lookahead included. Returns mels and audio.
+
+    With `forced`, its vocoder gets those mels in place of its flow's.
+    """
     checkpoint, mels, pieces = Checkpoint(source), [], []
     flow = build_flow(checkpoint.file(YAML).read_text())
     flow.load_state_dict(torch.load(checkpoint.file(WEIGHTS), "cpu", weights_only=True))
 
     def vocode(mel, cached):
-        mels.append(mel[0].T[cached.shape[2] // 480 :].numpy())
+        fresh = mel[0].T[cached.shape[2] // 480 :].numpy()
+        mels.append(fresh.copy())
+        if forced:
+            fresh[:] = forced[len(mels) - 1]
         silence = torch.zeros(1, mel.shape[2] * 480)
         return hift(mel, cached) if hift else (silence, silence[None])
 
@@ -163,13 +169,16 @@ def test_the_flow_matches_stepaudio2(source, stream):
     assert_close(rig.mels, reference_run(source, prompt, [code for codes in fed for code in codes], calls)[0])
 
 
-def assert_codec_matches(source, sizes, calls):
-    rig, clip, fed = Rig(source), sound(7), feeds(*sizes)
+def assert_codec_matches(source, same_mel=False):
+    rig, clip, fed, calls = Rig(source), sound(7), feeds(7, 25, 25, 49), [10, 28, 28, 28, 27]
     ours = rig.say(rig.codec.voice(clip, 16_000), fed)
     prompt, our_mels = rig.codec._analyser(clip[:96_000], 16_000), rig.mels
     del rig
     codes = [code for codes in fed for code in codes]
-    mels, theirs = reference_run(source, prompt, codes, calls, reference_hift(source, 0))
+    mels, theirs = reference_run(
+        source, prompt, codes, calls, reference_hift(source, 0), our_mels if same_mel else None
+    )
+    print(f"the mel is {decibels(mels, our_mels):.0f} dB and the audio {decibels(theirs, ours):.0f} dB above its error")
     assert_close(our_mels, mels)
     assert_close(ours, theirs)
     assert np.concatenate(ours).std() > 0.005
@@ -177,13 +186,14 @@ def assert_codec_matches(source, sizes, calls):
 
 @pytest.mark.parity
 def test_the_whole_codec_matches_stepaudio2(source):
-    assert_codec_matches(source, [7, 25, 25, 49], [10, 28, 28, 28, 27])
+    # The vocoder sums its pitch into a phase, so trained weights may turn a mel's last bits into another waveform.
+    assert_codec_matches(source, same_mel=bool(os.environ.get("PARITY_WEIGHTS")))
 
 
 @pytest.mark.full
 def test_the_whole_codec_matches_stepaudio2_at_full_size(tmp_path):
     write_token2wav_files(tmp_path, full_size=True)
-    assert_codec_matches(str(tmp_path), [7, 25, 25, 49], [10, 28, 28, 28, 27])
+    assert_codec_matches(str(tmp_path))
 
 
 @pytest.mark.parametrize("padded", [False, True], ids=["eager", "padded to buckets"])
@@ -272,6 +282,29 @@ def test_other_precisions_halve_the_attention_cache_at_a_small_error(precision):
     assert 0 < np.abs(np.concatenate(exact.mels) - np.concatenate(half.mels)).max() < 2e-3
     flow = Flow("random", Setup("random", precision, LIMITS, Memory(1, torch.device("meta"))))
     assert flow.caches.dit_attention[0].nbytes == 250 * 2**20
+
+
+def decibels(exact, rounded):
+    exact, rounded = np.concatenate(exact), np.concatenate(rounded)
+    return 20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(exact - rounded))
+
+
+@pytest.mark.full
+@pytest.mark.parity
+def test_the_error_of_the_half_cache_at_full_size(tmp_path):
+    """Run with -s for the figures in the manual."""
+    if not (source := os.environ.get("PARITY_WEIGHTS")):
+        write_token2wav_files(source := str(tmp_path), full_size=True)
+    audio, mels = [], []
+    for precision in (Precision.FLOAT32, Precision.BFLOAT16):
+        rig = Rig(source, precision)
+        audio.append(rig.say(rig.codec.voice(sound(6), 16_000), feeds(*[25] * 8)))
+        mels.append(rig.mels)
+        del rig
+    errors = [float(np.abs(exact - rounded).max()) for exact, rounded in zip(*mels, strict=True)]
+    print(f"mel: {decibels(*mels):.1f} dB, std {np.concatenate(mels[0]).std():.2f}, largest errors by chunk {errors}")
+    print(f"audio: {decibels(*audio):.1f} dB, largest error {np.abs(np.subtract(*map(np.concatenate, audio))).max()}")
+    assert 0 < max(errors) < 0.02
 
 
 def read(tmp_path, old="", new="", before=""):
