@@ -7,9 +7,12 @@ OUT ?= answer.wav
 QUESTION := What is the capital of France, and what is it known for?
 # Without a card, Triton's kernels run under its interpreter, which needs a process of its own.
 INTERPRET := $(if $(CARD),,TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=)
+TRITON_TESTS := -o python_files='test_triton_*.py'
+IN_PAIRS := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 comma := ,
 PARITY_minicpm-o := minicpm_parity voice_analysis token2wav hift
-REFERENCES := stepaudio2-minicpmo==0.1.1 s3tokenizer==0.3.0 sglang-omni==0.1.9 vllm-omni==0.30.0 torchaudio==2.11.1
+REFERENCES := stepaudio2-minicpmo==0.1.1 s3tokenizer==0.3.0 sglang-omni==0.1.9 vllm-omni==0.30.0 torchaudio==2.11.1 \
+	moshi==0.2.13
 
 .PHONY: talk test test-full lint bench parity references gpu-bundle gpu-check
 
@@ -24,11 +27,12 @@ endif
 	$(BIN)/antiphon talk --output="$$ANSWER" -- "$${RECORDING:-build/question.wav}"
 
 test: lint gpu-bundle references
-	$(BIN)/pytest -q -m "not full"
-	$(if $(CARD),,$(INTERPRET) $(BIN)/pytest -q -o python_files='test_triton_*.py')
+	$(IN_PAIRS) -m "not full"
+	$(if $(CARD),,$(INTERPRET) $(IN_PAIRS) -m "not full" $(TRITON_TESTS))
 
 test-full: test
 	$(BIN)/pytest -q -m full
+	$(if $(CARD),,$(INTERPRET) $(IN_PAIRS) -m full $(TRITON_TESTS))
 
 # mypy and import-linter cannot follow the folders' mapping onto one package, so they read a copy laid out as installed.
 lint: .venv/.test

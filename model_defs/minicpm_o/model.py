@@ -87,7 +87,7 @@ class MiniCpmO(Model):
         prompt = self._prompt(options, voice)
         pages = {self.thinker.kv.pool: pages_for(prompt.context_tokens), self.ear.kv.pool: self.ear.kv.session_pages}
         if options.audio:
-            pages |= {self.talker.kv.pool: self.talker.kv.session_pages, **self.codec.pages}
+            pages[self.talker.kv.pool] = self.talker.kv.session_pages
         return self._plan(options, partial(self._converse, options, prompt, voice), pages)
 
     def _prompt(self, options: Options, voice: Voice | None) -> Prompt:

@@ -16,7 +16,6 @@ from antiphon.model_defs.token2wav.config import CODE_RATE, FRAMES_PER_CODE, LOO
 from antiphon.model_defs.token2wav.flow import CHUNK_CODES, WIDTHS, Flow
 from antiphon.model_defs.token2wav.hift import Hift
 from antiphon.scheduler.events import Samples
-from antiphon.scheduler.pages import PagePool
 from antiphon.scheduler.session import Session
 
 RATE = 24_000
@@ -69,7 +68,6 @@ class Token2wav:
     def __init__(self, source: str, setup: Setup) -> None:
         self.flow = Flow(source, setup)
         self.vocoder = Vocoder(source, setup)
-        self.pages: dict[PagePool, int] = {}
         self._analyser = Analyser(source, setup.device)
         self._device = setup.device
 

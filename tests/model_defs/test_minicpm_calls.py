@@ -60,10 +60,10 @@ class Script:
         logits[:, self.thinker.vocabulary.tokenizer.token_to_id("x")] = 30
         if not slots.any():  # a discarded lookahead: if it counted, its text would clear what is pending
             self.discarded += 1
-            with mock.patch.object(self.thinker, "head", lambda _: logits):
+            with mock.patch.object(self.thinker, "head", return_value=logits):
                 return self._choose(slots, hidden, cues)
         logits[:, wish := self.wishes[0] if self.wishes else self.c.listen] = 60
-        with mock.patch.object(self.thinker, "head", lambda _: logits):
+        with mock.patch.object(self.thinker, "head", return_value=logits):
             tokens, stops = self._choose(slots, hidden, cues)
         self.units += [[]] * (cues is not None)
         self.units[-1] = [*self.units[-1], token := tokens.item()]

@@ -5,7 +5,8 @@ import pickle
 import string
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -35,14 +36,15 @@ def cascade(device):
 
 
 def minicpm_o(device):
-    """The interpreter takes minutes over a second of speech, so there the codec has tests of its own."""
-    with (
-        load("minicpm-o", device=device, sessions=2, reply_tokens=5, context_tokens=176) as runtime,
-        nullcontext() if DEVICE == "cuda" else mock.patch("antiphon.model_defs.minicpm_o.reply.Utterance", Codes),
-    ):
+    with ExitStack() as stack:
+        runtime = stack.enter_context(load("minicpm-o", device=device, sessions=2, reply_tokens=5, context_tokens=144))
         runtime._engine.scheduler.lookahead = True
-        settings = {"instructions": "Hi", "listen_first": 7}
-        return run_together(runtime, [([sound(1.5), "Hi"], settings), (["Ho"], settings | {"seed": 1, "audio": False})])
+        if DEVICE == "cpu":  # the interpreter takes minutes over a second of speech. The codec has tests of its own
+            stack.enter_context(mock.patch("antiphon.model_defs.minicpm_o.reply.Utterance", Codes))
+            stack.enter_context(mock.patch("antiphon.model_defs.minicpm_o.talker.UNIT_CODES", 2))
+            runtime._model.talker.config = replace(runtime._model.talker.config, drain_codes=2)
+        callers = [([sound(0.5), "Hi"], {"instructions": "Hi"}), (["Ho"], {"instructions": "Hi", "audio": False})]
+        return run_together(runtime, callers)
 
 
 class Codes:
@@ -53,7 +55,7 @@ class Codes:
         await self._s.speak(np.array(codes, np.float32), 25)
 
 
-@pytest.fixture(params=[cascade, minicpm_o])
+@pytest.fixture(params=[cascade, pytest.param(minicpm_o, marks=pytest.mark.full)])
 def converse(request):
     return request.param
 
