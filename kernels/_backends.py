@@ -9,6 +9,7 @@ _OURS = (
     *("rms_norm", "swiglu", "rope_write", "sample", "duplex_policy"),
     *("stream_conv", "stream_delay", "window_conv", "inverse_stft"),
     *("modulated_norm", "guided_euler", "chunk_attention"),
+    *("ring_attention", "nearest_codes", "codebook_sum"),
 )
 
 

@@ -21,12 +21,13 @@ _WINDOW_VARIES = ["slots_ptr", "start_ptr", "length_ptr", "rate", "lag", "steps"
 
 @dataclass(frozen=True, eq=False)
 class ConvWeight:
-    """Made by `pack_conv` or `pack_conv_transpose`."""
+    """Made by `pack_conv`, `pack_conv_strided` or `pack_conv_transpose`."""
 
     weight: Tensor  # [stride * Cout, Cin, 1, taps], channels last: in memory, [stride * Cout, taps, Cin]
     bias: Tensor | None  # [stride * Cout]
     dilation: int
     stride: int
+    fold: int = 1  # input steps that it reads as one step, with that many times the channels
 
     @property
     def reach(self) -> int:
@@ -68,6 +69,14 @@ def pack_conv(weight: Tensor, bias: Tensor | None, dilation: int = 1) -> ConvWei
     return ConvWeight(_pack(weight.permute(0, 2, 1)), None if bias is None else bias.contiguous(), dilation, 1)
 
 
+def pack_conv_strided(weight: Tensor, bias: Tensor | None, stride: int) -> ConvWeight:
+    """Packs the weight of a strided `conv1d`, [Cout, Cin, K], as a plain one over groups of `stride` steps."""
+    if weight.shape[2] % stride:
+        raise ValueError(f"a convolution of size {weight.shape[2]} is no whole number of strides of {stride}")
+    grouped = weight.permute(0, 2, 1).reshape(len(weight), -1, stride * weight.shape[1])
+    return ConvWeight(_pack(grouped), None if bias is None else bias.contiguous(), 1, 1, stride)
+
+
 def pack_conv_transpose(weight: Tensor, bias: Tensor | None, stride: int, *, centred: bool = False) -> ConvWeight:
     """Packs the weight of a `conv_transpose1d`, [Cin, Cout, K], as a convolution with one output per phase.
 
@@ -89,11 +98,12 @@ def _pack(weight: Tensor) -> Tensor:
 def stream_conv(
     x: Tensor,
     conv: ConvWeight,
-    state: Tensor,
+    state: Tensor | None,
     slots: Tensor,
     *,
     live: Live | None = None,
     slope: float = 1.0,
+    elu: bool = False,
     skip: int | None = None,
     residual: Tensor | None = None,
     tanh: bool = False,
@@ -102,20 +112,30 @@ def stream_conv(
 
         y[t] = bias + sum_j W_j leaky_relu(window[t + j * dilation], slope) + window[t + skip] + residual[t]
 
-    then tanh if asked. The last H steps of the window become the new state.
+    then tanh if asked. The last H steps of the window become the new state; None is a state of no steps. `elu`
+    takes the place of leaky ReLU. To a strided convolution, x and the state are [., T / fold, fold * Cin].
     """
-    if state.shape[1] < conv.reach:
-        raise ValueError(f"the state holds {state.shape[1]} steps, but the convolution reaches back {conv.reach}")
-    if skip is not None and not (0 <= skip <= state.shape[1] and conv.weight.shape[0] == x.shape[2]):
+    history = 0 if state is None else state.shape[1]
+    if history < conv.reach:
+        raise ValueError(f"the state holds {history} steps, but the convolution reaches back {conv.reach}")
+    if x.shape[1] % conv.fold:
+        raise ValueError(f"{x.shape[1]} steps are no whole number of strides of {conv.fold}")
+    if elu and slope != 1:
+        raise ValueError("ELU goes without a slope")
+    if skip is not None and not (0 <= skip <= history and conv.fold == 1 and conv.weight.shape[0] == x.shape[2]):
         raise ValueError("a skip must lie within the history, and needs an output of the input's shape")
     if not use_triton(x):
         return stream_conv_reference(
-            x, conv, state, slots, live=live, slope=slope, skip=skip, residual=residual, tanh=tanh
+            x, conv, state, slots, live=live, slope=slope, elu=elu, skip=skip, residual=residual, tanh=tanh
         )
-    window = _window_arguments(x, state, slots, live)
-    y = _launch(window, conv, slope=slope, skip=skip, residual=residual, tanh=tanh)
+    window = _window_arguments(_folded(x, conv), state, slots, live)
+    y = _launch(window, conv, slope=slope, elu=elu, skip=skip, residual=residual, tanh=tanh)
     _save_history(window)
     return y
+
+
+def _folded(x: Tensor, conv: ConvWeight) -> Tensor:
+    return x if conv.fold == 1 else x.reshape(len(x), -1, conv.fold * x.shape[2])
 
 
 def window_conv(
@@ -155,6 +175,7 @@ def _launch(
     *,
     slope: float,
     residual: Tensor | None,
+    elu: bool = False,
     snake: Tensor | None = None,
     skip: int | None = None,
     tanh: bool = False,
@@ -177,6 +198,7 @@ def _launch(
         skip=skip,
         slope=None if slope == 1 else float(slope),
         OUTPUTS=outputs,
+        ELU=elu,
         TANH=tanh,
         BLOCK_STEPS=_BLOCK_STEPS,
         BLOCK_IN=min(max(next_power_of_2(channels), 16), 128 // x.element_size()),
@@ -200,9 +222,9 @@ def stream_delay(x: Tensor, state: Tensor, slots: Tensor) -> Tensor:
     return y
 
 
-def _window_arguments(x: Tensor, state: Tensor, slots: Tensor, live: Live | None) -> dict[str, Any]:
+def _window_arguments(x: Tensor, state: Tensor | None, slots: Tensor, live: Live | None) -> dict[str, Any]:
     """What every kernel needs to read the window, which is never built."""
-    if not state[0].is_contiguous():
+    if state is not None and not state[0].is_contiguous():
         raise ValueError("each slot's state must be contiguous")
     return {
         "x_ptr": x.contiguous(),
@@ -213,8 +235,8 @@ def _window_arguments(x: Tensor, state: Tensor, slots: Tensor, live: Live | None
         "rate": 0 if live is None else live.rate,
         "lag": 0 if live is None else live.lag,
         "steps": x.shape[1],
-        "history": state.shape[1],
-        "slot_stride": state.stride(0),
+        "history": 0 if state is None else state.shape[1],
+        "slot_stride": None if state is None else state.stride(0),
         "CHANNELS": x.shape[2],
     }
 
@@ -229,18 +251,22 @@ def _save_history(window: dict[str, Any]) -> None:
 def stream_conv_reference(
     x: Tensor,
     conv: ConvWeight,
-    state: Tensor,
+    state: Tensor | None,
     slots: Tensor,
     *,
     live: Live | None = None,
     slope: float = 1.0,
+    elu: bool = False,
     skip: int | None = None,
     residual: Tensor | None = None,
     tanh: bool = False,
 ) -> Tensor:
+    x = _folded(x, conv)
     rows, steps, _ = x.shape
     window = _slide(x, state, slots, live)
     read = window[:, : steps + conv.reach]
+    if elu:
+        read = F.elu(read, inplace=skip is None)
     if slope != 1:
         read = F.leaky_relu(read, slope, inplace=skip is None)
     skipped = None if skip is None else window[:, skip : skip + steps]
@@ -302,12 +328,13 @@ def stream_delay_reference(x: Tensor, state: Tensor, slots: Tensor) -> Tensor:
     return _slide(x, state, slots, None)[:, : x.shape[1]]
 
 
-def _slide(x: Tensor, state: Tensor, slots: Tensor, live: Live | None) -> Tensor:
+def _slide(x: Tensor, state: Tensor | None, slots: Tensor, live: Live | None) -> Tensor:
     """Returns the window, [B, H + T, C], and saves its end as the new state."""
-    window = torch.cat((state.index_select(0, slots), x), 1)
+    window = x.clone() if state is None else torch.cat((state.index_select(0, slots), x), 1)
     if live is not None:
-        _silence(window, live, live.lag + state.shape[1])
-    state.index_copy_(0, slots, window[:, x.shape[1] :])
+        _silence(window, live, live.lag + window.shape[1] - x.shape[1])
+    if state is not None:
+        state.index_copy_(0, slots, window[:, x.shape[1] :])
     return window
 
 
@@ -392,6 +419,7 @@ def _convolve(
     slope: tl.tensor | None,
     CHANNELS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    ELU: tl.constexpr,
     TANH: tl.constexpr,
     BLOCK_STEPS: tl.constexpr,
     BLOCK_IN: tl.constexpr,
@@ -414,6 +442,8 @@ def _convolve(
         x = _read(past, fresh, history, first, end, step + tap * dilation, channel[None, :], CHANNELS)
         if slope is not None:
             x = tl.where(x < 0, (x.to(tl.float32) * slope).to(x.dtype), x)
+        if ELU:
+            x = tl.where(x < 0, (tl.exp(tl.minimum(x.to(tl.float32), 0.0)) - 1).to(x.dtype), x)
         if snake_ptr is not None:
             frequency = tl.load(snake_ptr + channel, channel < CHANNELS, 0.0)[None, :]
             gain = tl.load(snake_ptr + CHANNELS + channel, channel < CHANNELS, 0.0)[None, :]
