@@ -55,7 +55,8 @@ def paged_attention(
         "window_size": (window - 1, 0) if window else (-1, -1),
         "block_table": layout.table,
     }
-    version = flash_version(q.device, q.dtype)
+    # FlashAttention would want the queries in fp8 as well. The Triton kernel widens the keys and values instead.
+    version = flash_version(q.device, k_pages.dtype)
     if version and page_size % 16 == 0 and dim % 8 == 0 and dim <= 128:
         from vllm.vllm_flash_attn import flash_attn_varlen_func
 
@@ -112,8 +113,8 @@ def paged_attention_reference(
         layout._rows[key] = _plan(layout, *key)
     outs = []
     for own, (pages, mask) in zip(q.split_with_sizes(layout.queries), layout._rows[key], strict=True):
-        k = k_pages.index_select(0, pages).view(1, -1, kv_heads, dim).transpose(1, 2)
-        v = v_pages.index_select(0, pages).view(1, -1, kv_heads, dim).transpose(1, 2)
+        k = k_pages.index_select(0, pages).to(q.dtype).view(1, -1, kv_heads, dim).transpose(1, 2)
+        v = v_pages.index_select(0, pages).to(q.dtype).view(1, -1, kv_heads, dim).transpose(1, 2)
         if own.shape[0] == 1:  # the heads that share a KV head stand in as its queries, so K and V are read once
             out = F.scaled_dot_product_attention(own.view(1, kv_heads, -1, dim), k, v, mask).reshape(own.shape)
         else:

@@ -2,7 +2,7 @@
 
 For token j of a unit, the first rule that applies gives the token:
 
-1. Told to LISTEN: listen, and the turn is over.
+1. Told to LISTEN: listen, after turn_eos if a turn is open.
 2. Told to CLOSE: speak, turn_eos, chunk_eos.
 3. The silence gate, at j = 0 only: listen, if no turn is open and neither speech nor text awaits an answer.
 4. The cap: chunk_eos, as the last token that a unit can hold.
@@ -64,7 +64,7 @@ class Field(IntEnum):
     STEP = 2  # j of the next token
     CHARACTERS = 3  # in this unit
     OPEN = 4  # the latch of a turn
-    PENDING = 5  # Cue.SPEECH, until a turn opens; Cue.TEXT, until real text is drawn; Cue.CLOSE, for one unit
+    PENDING = 5  # Cue.SPEECH, until a turn opens; Cue.TEXT, until real text is drawn; the others, for one unit
     DRAWS = 6  # the noise counter
     REMEMBERED = 7  # where the history is written next
 
@@ -161,7 +161,7 @@ def duplex_policy_reference(
     if cues is not None:
         step = step * 0
         kept = torch.where(_has(cues, Cue.FORGET | Cue.CLOSE), 0, pending & int(Cue.SPEECH | Cue.TEXT))
-        pending = kept | cues & int(Cue.SPEECH | Cue.TEXT | Cue.CLOSE)
+        pending = kept | cues & ~int(Cue.FORGET)
     first, is_open, asked = step == 0, opened != 0, _has(pending, Cue.TEXT)
     characters = characters * ~first
 
@@ -181,11 +181,10 @@ def duplex_policy_reference(
     # Rules 5 to 1: each overrides those before it.
     cut = boundary | (step >= UNIT_TOKENS - 1)
     gated = first & ~is_open & (pending == 0)
-    closing = _has(pending, Cue.CLOSE)
-    forced = torch.zeros_like(first) if cues is None else _has(cues, Cue.LISTEN)
+    closing, forced = _has(pending, Cue.CLOSE), _has(pending, Cue.LISTEN)
     token = token.masked_fill(cut, c.chunk_eos).masked_fill(gated, c.listen)
     token = torch.where(closing, torch.where(first, c.speak, torch.where(is_open, c.turn_eos, c.chunk_eos)), token)
-    token = token.masked_fill(forced, c.listen)
+    token = torch.where(forced, torch.where(is_open, c.turn_eos, c.listen), token)
 
     noted = (gated | ~cut) & ~closing & ~forced
     entry = drawn.masked_fill(gated, c.listen).int()
@@ -198,7 +197,7 @@ def duplex_policy_reference(
         stop,
         step + 1,
         (characters + lexicon.characters[token]) * speaks,
-        torch.where(stop, is_open & ~forced, speaks),
+        torch.where(stop, is_open, speaks),
         pending & ~answered,
         draws + 1,
         (remembered + noted) % history.shape[1],
@@ -212,15 +211,14 @@ def _has(flags: Tensor, wanted: IntFlag) -> Tensor:
 
 
 @jit()
-def _enter(own: tl.tensor, cues_ptr: tl.tensor | None, row: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The step, what is pending, and the cues, with any cues applied."""
+def _enter(own: tl.tensor, cues_ptr: tl.tensor | None, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The step and what is pending, with any cues applied."""
     step, pending = tl.load(own + _STEP), tl.load(own + _PENDING)
-    cues = step * 0
     if cues_ptr is not None:
         step, cues = step * 0, tl.load(cues_ptr + row).to(tl.int32)
         kept = tl.where((cues & (_FORGET | _CLOSE)) != 0, 0, pending & (_SPEECH | _TEXT))
-        pending = kept | (cues & (_SPEECH | _TEXT | _CLOSE))
-    return step, pending, cues
+        pending = kept | (cues & (_SPEECH | _TEXT | _LISTEN | _CLOSE))
+    return step, pending
 
 
 @jit(varying=["slots_ptr", "cues_ptr"])
@@ -258,7 +256,7 @@ def _survey_unit(
 
     penalty = tl.load(settings_ptr + slot * 4 + 3)
     penalise_tile(logits, history_ptr + slot * HISTORY, penalty, VOCAB, TILE * GROUP, HISTORY, BLOCK_HISTORY, _DIVIDE)
-    step, pending, _ = _enter(state_ptr + slot * _FIELDS, cues_ptr, row)
+    step, pending = _enter(state_ptr + slot * _FIELDS, cues_ptr, row)
     shunned = tl.where((pending & _TEXT) != 0, tl.where(step == 0, _ENDING, _CONTROL), 0) | _BANNED
     banned = (tl.load(traits_ptr + token, token < VOCAB, 0).to(tl.int32) & shunned) != 0
     scores = tl.where(banned, -float("inf"), load_scores(logits + token, token < VOCAB))
@@ -304,7 +302,7 @@ def _decide(
     drawn = choose_token(
         logits_ptr, maxima_ptr, shortlist_ptr, row, settings, origin, VOCAB, GROUP, TILE, BLOCK_GROUPS, SPARE_BITS
     )
-    step, pending, cues = _enter(own, cues_ptr, row)
+    step, pending = _enter(own, cues_ptr, row)
     first, is_open, asked = step == 0, tl.load(own + _OPEN) != 0, (pending & _TEXT) != 0
     characters, remembered = tl.where(first, 0, tl.load(own + _CHARACTERS)), tl.load(own + _REMEMBERED)
 
@@ -321,11 +319,11 @@ def _decide(
     overfull = ~asked & (size > 0) & (characters > 0) & (characters + size >= _UNIT_CHARACTERS)
     cut = boundary | (step >= _UNIT_TOKENS - 1)
     gated = first & ~is_open & (pending == 0)
-    closing, forced = (pending & _CLOSE) != 0, (cues & _LISTEN) != 0
+    closing, forced = (pending & _CLOSE) != 0, (pending & _LISTEN) != 0
     token = tl.where((drawn == LISTEN) & (is_open | asked), TTS_BOS, drawn)
     token = tl.where(gated, LISTEN, tl.where(overfull | cut, CHUNK_EOS, token))
     token = tl.where(closing, tl.where(first, SPEAK, tl.where(is_open, TURN_EOS, CHUNK_EOS)), token)
-    token = tl.where(forced, LISTEN, token)
+    token = tl.where(forced, tl.where(is_open, TURN_EOS, LISTEN), token)
 
     noted = (gated | ~cut) & ~closing & ~forced
     stop = (token == LISTEN) | (token == CHUNK_EOS) | (token == CHUNK_TTS_EOS)
@@ -338,7 +336,7 @@ def _decide(
     tl.store(own + _STOPPED, stop.to(tl.int32))
     tl.store(own + _STEP, step + 1)
     tl.store(own + _CHARACTERS, tl.where(speaks, characters + tl.load(characters_ptr + token).to(tl.int32), 0))
-    tl.store(own + _OPEN, tl.where(stop, is_open & ~forced, speaks).to(tl.int32))
+    tl.store(own + _OPEN, tl.where(stop, is_open, speaks).to(tl.int32))
     tl.store(own + _PENDING, pending & ~answered)
     tl.store(own + _DRAWS, draws + 1)
     tl.store(own + _REMEMBERED, (remembered + noted.to(tl.int32)) % HISTORY)

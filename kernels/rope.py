@@ -9,7 +9,9 @@ from .norm import normalise, rms_norm_reference
 Rotation = tuple[Tensor, Tensor]  # cos and sin, float32 [N, D], half-split, with sin's first half negated
 HeadNorms = tuple[Tensor, Tensor, float]  # the weights of Q and of K, [D], and eps
 
+FP8 = torch.float8_e4m3fn
 _BLOCK_HEADS = 8
+_FP8_MOST = 448.0
 
 
 def rope_write(
@@ -22,7 +24,8 @@ def rope_write(
 ) -> Tensor:
     """Writes each token's K and V to its cell (page * page_size + offset) and returns Q, [N, H, D].
 
-    `qkv` is [N, (H + 2 KV) D], where H may be 0. The pages are contiguous, [pages, page_size, KV, D].
+    `qkv` is [N, (H + 2 KV) D], where H may be 0. The pages are contiguous, [pages, page_size, KV, D], in its dtype
+    or in FP8, which has no scale and saturates.
     """
     if not use_triton(qkv):
         return rope_write_reference(qkv, cells, k_pages, v_pages, rotation, norms)
@@ -46,6 +49,7 @@ def rope_write(
         DIM=dim,
         BLOCK_HEADS=_BLOCK_HEADS,
         BLOCK_DIM=next_power_of_2(dim),
+        MOST=_FP8_MOST if k_pages.dtype == FP8 else None,
     )
     return q
 
@@ -68,8 +72,10 @@ def rope_write_reference(
         cos, sin = rotation
         qk = (qk * cos.unsqueeze(1)).add_(qk.roll(dim // 2, -1) * sin.unsqueeze(1)).to(qkv.dtype)
     q, k = qk.split_with_sizes((heads, kv_heads), 1)
-    k_pages.view(-1, kv_heads, dim).index_copy_(0, cells, k)
-    v_pages.view(-1, kv_heads, dim).index_copy_(0, cells, v)
+    for pages, new in ((k_pages, k), (v_pages, v)):
+        if pages.dtype == FP8:  # torch copies it by index only as bytes
+            pages, new = pages.view(torch.uint8), new.clamp(-_FP8_MOST, _FP8_MOST).to(FP8).view(torch.uint8)
+        pages.view(-1, kv_heads, dim).index_copy_(0, cells, new)
     return q
 
 
@@ -90,6 +96,7 @@ def _rope_write(
     DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    MOST: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]  # of Q, then K, then V
@@ -115,6 +122,8 @@ def _rope_write(
 
     if q_ptr is not None:
         tl.store(q_ptr + (token * HEADS + head) * DIM + column, x, inside & is_q)
+    if MOST is not None:
+        x, raw = tl.clamp(x.to(tl.float32), -MOST, MOST), tl.clamp(raw.to(tl.float32), -MOST, MOST)
     first = tl.load(cells_ptr + token) * KV_HEADS
     tl.store(k_ptr + (first + head - HEADS) * DIM + column, x, inside & ~is_q & ~is_v)
     tl.store(v_ptr + (first + head - HEADS - KV_HEADS) * DIM + column, raw, inside & is_v)

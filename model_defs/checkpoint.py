@@ -34,7 +34,10 @@ class Checkpoint:
         try:
             return Path(hf_hub_download(self.source, name))
         except errors.GatedRepoError as error:
-            raise WeightsError(f"{self.source} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+            raise WeightsError(
+                f"{self.source} is gated: accept its terms at https://huggingface.co/{self.source}, then run "
+                "`hf auth login` or set HF_TOKEN to a token of that account"
+            ) from error
         except Exception as error:
             if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
                 return None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from antiphon.kernels import paged_attention, rms_norm, rope_write, swiglu
 from antiphon.kernels.linear import Linear
+from antiphon.kernels.rope import HeadNorms, Rotation
 from antiphon.model_defs.memory import Memory, PagedKV, Span
 from antiphon.model_defs.weights import Weights
 from antiphon.scheduler.errors import Unsupported
@@ -79,57 +80,84 @@ class LlamaConfig:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Layer:
+    attention_norm: Tensor
+    qkv: Linear
+    out: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+    eps: float
+    head_norms: HeadNorms | None = None
+
+    def __call__(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        pages: tuple[Tensor, Tensor],
+        span: Span,
+        rotation: Rotation | None = None,
+        window: int = 0,
+    ) -> tuple[Tensor, Tensor]:
+        """The stream is x + residual, both going in and coming out: the next norm makes the sum."""
+        x, residual = rms_norm(x, self.attention_norm, self.eps, residual)
+        queries = rope_write(self.qkv(x), span.cells, *pages, rotation, self.head_norms)
+        x = self.out(paged_attention(queries, *pages, span.layout, window=window).flatten(1))
+        x, residual = rms_norm(x, self.mlp_norm, self.eps, residual)
+        return self.down(swiglu(self.gate_up(x))), residual
+
+
 class Llama:
     """Embeddings in, normed hidden states out."""
 
-    def __init__(self, config: LlamaConfig, weights: Weights, kv: PagedKV) -> None:
-        self._layers = [_Layer(config, weights / "layers" / index) for index in range(config.layers)]
-        self._norm = weights.get("norm.weight", config.width)
-        self._frequencies = config.frequencies().to(weights.device)
-        self._eps = config.eps
-        self._kv = kv
+    def __init__(self, config: LlamaConfig, layers: list[Layer], norm: Tensor, kv: PagedKV, window: int = 0) -> None:
+        self._layers, self._norm, self.kv, self._window = layers, norm, kv, window
+        self._frequencies = config.frequencies().to(norm.device)
+        self.width, self._eps, self._dtype = config.width, config.eps, norm.dtype
+
+    @classmethod
+    def load(cls, config: LlamaConfig, weights: Weights, kv: PagedKV) -> Self:
+        """By transformers' names."""
+        layers = [_load_layer(config, weights / "layers" / index) for index in range(config.layers)]
+        return cls(config, layers, weights.get("norm.weight", config.width), kv)
 
     def __call__(self, x: Tensor, span: Span) -> Tensor:
         rotation, residual = self._rotation(span.positions), None
-        for layer, (keys, values) in zip(self._layers, self._kv.layers, strict=True):
-            x, residual = rms_norm(x, layer.attention_norm, self._eps, residual)
-            queries = rope_write(layer.qkv(x), span.cells, keys, values, rotation, layer.head_norms)
-            x = layer.out(paged_attention(queries, keys, values, span.layout).flatten(1))
-            x, residual = rms_norm(x, layer.mlp_norm, self._eps, residual)
-            x = layer.down(swiglu(layer.gate_up(x)))
+        for layer, pages in zip(self._layers, self.kv.layers, strict=True):
+            x, residual = layer(x, residual, pages, span, rotation, self._window)
         return rms_norm(x, self._norm, self._eps, residual)[0]
 
     def move(self, slots: Tensor, sources: Tensor, targets: Tensor) -> None:
         """Moves cached tokens to other positions, and turns their keys to match. Each argument is [N]."""
         rotation = self._rotation(targets - sources)
-        old, new = self._kv.cells(slots, sources), self._kv.cells(slots, targets)
-        for pages in self._kv.layers:
-            moved = torch.cat([part.flatten(0, 1)[old].flatten(1) for part in pages], 1)
+        old, new = self.kv.cells(slots, sources), self.kv.cells(slots, targets)
+        for pages in self.kv.layers:
+            moved = torch.cat([part.flatten(0, 1).index_select(0, old).to(self._dtype).flatten(1) for part in pages], 1)
             rope_write(moved, new, *pages, rotation)
 
-    def _rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def _rotation(self, positions: Tensor) -> Rotation:
         angles = positions[:, None] * self._frequencies
         cos, sin = angles.cos(), angles.sin()
         return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
-class _Layer:
-    def __init__(self, c: LlamaConfig, weights: Weights) -> None:
-        attention, mlp = weights / "self_attn", weights / "mlp"
-        queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim
-        self.attention_norm = weights.get("input_layernorm.weight", c.width)
-        self.qkv = _fused(attention, c.width, c.attention_bias, q_proj=queries, k_proj=keys, v_proj=keys)
-        self.out = _fused(attention, queries, c.attention_bias, o_proj=c.width)
-        self.head_norms = None
-        if c.head_norms:
-            self.head_norms = (
-                attention.get("q_norm.weight", c.head_dim),
-                attention.get("k_norm.weight", c.head_dim),
-                c.eps,
-            )
-        self.mlp_norm = weights.get("post_attention_layernorm.weight", c.width)
-        self.gate_up = _fused(mlp, c.width, c.mlp_bias, gate_proj=c.mlp_width, up_proj=c.mlp_width)
-        self.down = _fused(mlp, c.mlp_width, c.mlp_bias, down_proj=c.width)
+def _load_layer(c: LlamaConfig, weights: Weights) -> Layer:
+    attention, mlp = weights / "self_attn", weights / "mlp"
+    queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    head_norms = None
+    if c.head_norms:
+        head_norms = attention.get("q_norm.weight", c.head_dim), attention.get("k_norm.weight", c.head_dim), c.eps
+    return Layer(
+        weights.get("input_layernorm.weight", c.width),
+        _fused(attention, c.width, c.attention_bias, q_proj=queries, k_proj=keys, v_proj=keys),
+        _fused(attention, queries, c.attention_bias, o_proj=c.width),
+        weights.get("post_attention_layernorm.weight", c.width),
+        _fused(mlp, c.width, c.mlp_bias, gate_proj=c.mlp_width, up_proj=c.mlp_width),
+        _fused(mlp, c.mlp_width, c.mlp_bias, down_proj=c.width),
+        c.eps,
+        head_norms,
+    )
 
 
 def _fused(weights: Weights, inputs: int, biased: bool, **outputs: int) -> Linear:

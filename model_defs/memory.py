@@ -1,5 +1,6 @@
 """Per-session state on the device: rows indexed by slot, and pages."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels import PageLayout
+from antiphon.kernels.rope import FP8
+from antiphon.scheduler.errors import AtCapacity
 from antiphon.scheduler.pages import PAGE_TOKENS, SCRATCH, PagePool, pages_for
 
 
@@ -32,13 +35,21 @@ def upload(values: object, device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, pin_memory=device.type == "cuda").to(device, non_blocking=True)
 
 
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # numpy takes untouched pages from the OS, so capacity that is never used is never resident.
+    return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
+
+
 class Memory:
     """Allocates all of a model's session state, so that the engine can reset a slot without knowing the model."""
 
-    def __init__(self, sessions: int, device: torch.device, pages: int | None = None) -> None:
+    def __init__(self, sessions: int, device: torch.device, pages: int | None = None, fp8: bool = False) -> None:
         self.sessions = sessions
         self.device = device
         self.pages = pages
+        self.fp8 = fp8  # of every paged cache
         self.states: list[SlotState] = []
         self.caches: list[PagedKV] = []
         self.seeds = self.slot_state(dtype=torch.int64, fill=None)
@@ -49,10 +60,18 @@ class Memory:
         return values
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        if self.device.type != "cpu":
-            return torch.zeros(shape, dtype=dtype, device=self.device)
-        # numpy takes untouched pages from the OS, so capacity that is never used is never resident.
-        return torch.from_numpy(np.zeros(int(np.prod(shape)) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
+        return _zeros(shape, dtype, self.device)
+
+    def allocate_pages(self, free_bytes: float = math.inf) -> None:
+        """Last, once the weights are in: a full context for every session, or as many pages as fit."""
+        contexts = free_bytes / max(1, sum(cache.page_bytes * (cache.session_pages + 1) for cache in self.caches))
+        if contexts < 1 and not self.pages:
+            raise AtCapacity(
+                f"the device has {max(0, free_bytes) / 2**30:.1f} GiB left for pages, which is less than one session's "
+                "context (limits: sessions, context_tokens, pages)"
+            )
+        for cache in self.caches:
+            cache.allocate(self.pages or int(min(self.sessions, contexts) * cache.session_pages))
 
     def follow(self, fresh: dict[int, int]) -> None:
         """Brings the device in line with the scheduler: resets the `fresh` slots, and applies changes of pages."""
@@ -73,12 +92,18 @@ class PagedKV:
         self, memory: Memory, name: str, *, layers: int, heads: int, head_dim: int, tokens: int, dtype: torch.dtype
     ) -> None:
         self.session_pages = pages_for(tokens)
-        self.pool = PagePool(name, memory.pages or memory.sessions * self.session_pages)
-        self.pages = memory.zeros(2, layers, self.pool.size + 1, PAGE_TOKENS, heads, head_dim, dtype=dtype)
-        self.layers = list(zip(self.pages[0].unbind(), self.pages[1].unbind(), strict=True))
+        self.pool = PagePool(name, 0)
+        self._shape, self._dtype = (layers, heads, head_dim), FP8 if memory.fp8 else dtype
+        self.page_bytes = 2 * PAGE_TOKENS * math.prod(self._shape) * self._dtype.itemsize
         self.table = memory.slot_state(self.session_pages, dtype=torch.int32, fill=None)
         self.lengths = memory.slot_state(dtype=torch.int64)
         memory.caches.append(self)
+
+    def allocate(self, count: int) -> None:
+        layers, *head = self._shape
+        self.pool.extend(count)
+        self.pages = _zeros((2, layers, count + 1, PAGE_TOKENS, *head), self._dtype, self.table.device)
+        self.layers = list(zip(self.pages[0].unbind(), self.pages[1].unbind(), strict=True))
 
     def follow(self) -> None:
         pool = self.pool

@@ -1,11 +1,14 @@
 """What the engine asks of a model."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import ClassVar
 
+import numpy as np
 import torch
 
 from antiphon.model_defs.memory import Memory
@@ -16,6 +19,13 @@ from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.pages import PagePool
 from antiphon.scheduler.session import Kind, Plan, Session
 from antiphon.scheduler.tasks import Work
+
+
+@contextmanager
+def computing_on(device: torch.device) -> Iterator[None]:
+    """For any thread that runs a model: both settings belong to the thread."""
+    with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        yield
 
 
 class Precision(StrEnum):
@@ -54,6 +64,16 @@ class Clip:
     samples: Samples
     rate: int
 
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.samples.tobytes() + str(self.rate).encode()).digest()
+
+    def at(self, rate: int) -> Samples:
+        if rate == self.rate:
+            return self.samples
+        import soxr
+
+        return np.asarray(soxr.resample(self.samples, self.rate, rate))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -65,12 +85,15 @@ class Options:
     text: str | None = None  # the runtime sends it; a model only makes room
     audio: bool = True
     instructions: str | None = None
-    voice: str | Clip | None = None  # a Clip if, and only if, the model clones
+    voice: str | Clip | None = None
     listen_first: int = 0
+    pin_prompt: bool = False
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     repetition_penalty: float | None = None
+    audio_temperature: float | None = None
+    audio_top_k: int | None = None
 
     @property
     def voice_name(self) -> str | None:
@@ -83,10 +106,10 @@ class Options:
 
 class Model(ABC):
     kind: ClassVar[Kind]
-    settings: ClassVar[frozenset[str]]  # the options it takes, beyond seed, live, max_seconds and text
+    settings: ClassVar[frozenset[str]]  # the options it takes, beyond seed, live and max_seconds
     live_per_core: ClassVar[float]  # sets the default of `Limits.live_sessions` on a CPU
     sessions: ClassVar[Mapping[str, int]] = {"cpu": 16, "cuda": 32}  # the default of `Limits.sessions`
-    clones: ClassVar[bool] = False  # its `voice` is a recording to imitate, and not a name
+    clones: ClassVar[bool] = False  # its `voice` may be a recording to imitate
     input_rate: ClassVar[int] = 16_000
     output_rate: int
 
@@ -100,6 +123,10 @@ class Model(ABC):
     @abstractmethod
     def plan(self, options: Options) -> Plan:
         """Prepares one session, on the caller's thread. It may load a voice, and may refuse."""
+
+    def names_voice(self, voice: str) -> bool:
+        """For a model that clones: whether this is a voice that it loads itself, and not an audio file."""
+        return False
 
     def _plan(self, options: Options, converse: Callable[[Session], Work], pages: Mapping[PagePool, int]) -> Plan:
         return Plan(converse, self.kind, self.input_rate, pages, options.seed, options.live, options.max_seconds)

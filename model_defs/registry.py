@@ -3,6 +3,13 @@
 from antiphon.model_defs.cascade.model import Cascade
 from antiphon.model_defs.minicpm_o.model import MiniCpmO
 from antiphon.model_defs.model import Model
+from antiphon.model_defs.moshi.model import Moshi, PersonaPlex
 from antiphon.model_defs.piper.model import Piper
 
-MODELS: dict[str, type[Model]] = {"cascade": Cascade, "minicpm-o": MiniCpmO, "piper": Piper}
+MODELS: dict[str, type[Model]] = {
+    "cascade": Cascade,
+    "minicpm-o": MiniCpmO,
+    "moshi": Moshi,
+    "personaplex": PersonaPlex,
+    "piper": Piper,
+}

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Self
@@ -59,12 +60,21 @@ class Weights:
         self._unused.discard(name)
         return tensor
 
+    def has(self, name: str) -> bool:
+        return self._loaders is not None and self._prefix + name in self._loaders
+
+    def shape(self, name: str) -> torch.Size:
+        """For checkpoints that come without their sizes."""
+        if not self._loaders or not self.has(name):
+            raise WeightsError(f"{self.source} lacks the tensor {self._prefix}{name}")
+        return self._loaders[self._prefix + name]().shape
+
     def affine(self, name: str, *shape: int) -> tuple[Tensor, Tensor]:
         return self.get(f"{name}.weight", *shape), self.get(f"{name}.bias", shape[0])
 
     def normed(self, name: str, *shape: int) -> Tensor:
         """A weight that was trained as a direction and a gain per row, in either of torch's two spellings."""
-        old = self._loaders is not None and f"{self._prefix}{name}.weight_g" in self._loaders
+        old = self.has(f"{name}.weight_g")
         keys = ("weight_g", "weight_v") if old else [f"parametrizations.weight.original{index}" for index in (0, 1)]
         gain = self.stored(f"{name}.{keys[0]}", shape[0], *[1] * (len(shape) - 1)).float()
         direction = self.stored(f"{name}.{keys[1]}", *shape).float()
@@ -96,11 +106,11 @@ def safetensors_loaders(*paths: Path) -> Loaders:
     return loaders
 
 
-def state_dict_loaders(path: Path) -> Loaders:
-    """From a file of `torch.save`. One that would run code, or build anything but tensors, is refused."""
+def state_dict_loaders(path: Path, data: bytes | None = None) -> Loaders:
+    """From a file of `torch.save`, or its `data`. One that would run code or build other objects is refused."""
     with reading(path):
         try:
-            state = torch.load(path, "cpu", weights_only=True)
+            state = torch.load(path if data is None else BytesIO(data), "cpu", weights_only=True)
         except UnpicklingError as error:
             if is_pointer(path):
                 raise

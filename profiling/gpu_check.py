@@ -10,11 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PARTS = ("kernels", "session", "graphs", "minicpm-o", "bench", "policy", "token2wav", "voice")
+PARTS = ("kernels", "session", "graphs", "minicpm-o", "personaplex", "bench", "policy", "token2wav", "mimi", "voice")
 PART_SECONDS = 470
 _NOT_MEASURED = 77  # a part's exit status
 
@@ -73,7 +74,7 @@ def _part(part: str) -> int:
     import torch
 
     from antiphon._devices import choose_device, describe
-    from antiphon.profiling import graph_check, host_bench, kernel_bench, policy_bench, token2wav_bench, voice_bench
+    from antiphon.profiling import graph_check, host_bench, kernel_bench, policy_bench, voice_bench
     from antiphon.profiling.tables import markdown
     from antiphon.scheduler.errors import WeightsError
 
@@ -87,9 +88,10 @@ def _part(part: str) -> int:
         files = sorted(file for name in folders for file in (ROOT / "tests" / name).glob("test_triton_*.py"))
         sys.stdout.flush()
         os.execv(sys.executable, [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short", *map(str, files)])
-    if part in ("graphs", "minicpm-o"):
+    if part in ("graphs", "minicpm-o", "personaplex"):
         model = "cascade" if part == "graphs" else part
-        rows = [row for weights in ["tiny", *["random"] * cuda] for row in graph_check.run(device, model, weights)]
+        runs = [("tiny", None), *[("random", None), ("random", "fp8")] * cuda]
+        rows = [row for weights, kv_cache in runs for row in graph_check.run(device, model, weights, kv_cache)]
         print(markdown(rows))
         return int(not all(row["passed"] for row in rows))
     if part == "bench":
@@ -101,8 +103,8 @@ def _part(part: str) -> int:
     if not cuda:
         print(f"On a CPU, run `antiphon bench {part}`.")
         return _NOT_MEASURED
-    if part == "token2wav":
-        print(markdown(token2wav_bench.run(device, required=False)))
+    if part in ("token2wav", "mimi"):
+        print(markdown(import_module(f"antiphon.profiling.{part}_bench").run(device, required=False)))
         return 0
     try:
         print(markdown(voice_bench.run(device, rounds=1)))

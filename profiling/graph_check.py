@@ -12,11 +12,13 @@ from torch import Tensor
 
 import antiphon
 from antiphon._runner import Inputs, Rows, Runner, bucket
+from antiphon.kernels.rope import FP8
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.sampler import Step
 from antiphon.model_defs.stage import Stage
 from antiphon.profiling.tables import Row
 from antiphon.scheduler.pages import SCRATCH
+from antiphon.scheduler.session import Kind
 
 CALLERS = 5  # not a bucket's size, so that padding rows are used
 TOLERANCE = 1e-3  # of the largest value
@@ -80,6 +82,8 @@ def _outputs(row: Any) -> list[Tensor]:
 
 
 def _error(got: Tensor, expected: Tensor) -> float:
+    if got.dtype == FP8:
+        got, expected = got.half(), expected.half()
     if torch.equal(got, expected):
         return 0.0
     if not got.is_floating_point():
@@ -87,16 +91,17 @@ def _error(got: Tensor, expected: Tensor) -> float:
     return float(((got - expected).abs().max() / expected.abs().max()).nan_to_num(float("inf")))
 
 
-def run(device: torch.device, model: str, weights: str) -> list[Row]:
+def run(device: torch.device, model: str, weights: str, kv_cache: str | None = None) -> list[Row]:
     limits = antiphon.Limits(sessions=CALLERS, context_tokens=256, reply_tokens=24)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", antiphon.NoiseWarning)
-        runtime = antiphon.Runtime(model, weights=weights, device=device, limits=limits)
+        runtime = antiphon.Runtime(model, weights=weights, device=device, limits=limits, kv_cache=kv_cache)
     with runtime:
         engine = runtime._engine
         twice = _Twice(engine.runner if device.type == "cuda" else Runner(device, rerun), engine.memory)
         engine.runner, engine.scheduler.lookahead = twice, True
-        sessions = [runtime.open(seed=seed, temperature=1.0, text="Hello") for seed in range(CALLERS)]
+        text = None if runtime._model.kind is Kind.FRAME else "Hello"
+        sessions = [runtime.open(seed=seed, temperature=1.0, text=text) for seed in range(CALLERS)]
         for seed, session in enumerate(sessions):
             session.send(np.random.default_rng(seed).uniform(-0.3, 0.3, 20_000))
             session.send(None)
@@ -108,7 +113,7 @@ def run(device: torch.device, model: str, weights: str) -> list[Row]:
     return [
         {
             "model": model,
-            "weights": weights,
+            "weights": weights + ", fp8 pages" * bool(kv_cache),
             "stage": name,
             "steps": len(twice.errors[name]),
             "largest error": max(twice.errors[name], default=None),

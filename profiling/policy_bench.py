@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from statistics import median
 
 import numpy as np
@@ -13,6 +12,7 @@ from antiphon.model_defs.minicpm_o.config import RELEASED
 from antiphon.model_defs.minicpm_o.model import SAMPLING
 from antiphon.model_defs.minicpm_o.thinker import PENALTY_WINDOW
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
+from antiphon.model_defs.model import computing_on
 from antiphon.profiling.counting import count
 from antiphon.profiling.tables import Row
 from antiphon.profiling.upstream import RowLoop
@@ -23,7 +23,7 @@ ROUNDS = 5
 
 def run(device: torch.device, batches: Sequence[int] = (1, 8, 64), *, required: bool = True) -> list[Row]:
     """Above 1, `ratio` means that ours is faster. Unless `required`, the peer may be missing."""
-    with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    with computing_on(device):
         return [_row(device, batch, required) for batch in batches]
 
 

@@ -1,5 +1,6 @@
 """Which device and precision a runtime uses."""
 
+import math
 import platform
 from contextlib import suppress
 from importlib import metadata
@@ -13,6 +14,8 @@ from antiphon.kernels import backends
 from antiphon.kernels.linear import int8_available
 from antiphon.model_defs.model import Precision
 from antiphon.scheduler.errors import Unsupported
+
+WORKING_BYTES = 5 * 2**30  # left free on a card, for graphs, activations and prepared voices
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -37,6 +40,14 @@ def choose_precision(name: str | None, device: torch.device) -> Precision:
     if name is not None and name not in offered:
         raise Unsupported(f"precision {name!r} is not supported on this {device.type}: use {' or '.join(offered)}")
     return Precision(name or offered[0])
+
+
+def room_for_pages(device: torch.device) -> float:
+    """In bytes. On a CPU, a page takes memory only once it is used."""
+    if device.type != "cuda":
+        return math.inf
+    torch.cuda.empty_cache()  # what loading left behind
+    return torch.cuda.mem_get_info(device)[0] - WORKING_BYTES
 
 
 def check_backends(device: torch.device, precision: Precision) -> None:

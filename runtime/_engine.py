@@ -7,17 +7,16 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, cast
-
-import torch
 
 from antiphon._process import short_collections
 from antiphon._runner import Rows, Runner
 from antiphon._tracing import nvtx_range
 from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.model import computing_on
 from antiphon.model_defs.stage import Stage
 from antiphon.scheduler.errors import Closed, ModelError
 from antiphon.scheduler.events import Reason
@@ -146,10 +145,8 @@ class Engine:
 
     def _run(self) -> None:
         reason, failure = Reason.CLOSED, None
-        device = self.memory.device
         try:
-            on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-            with self._settings, torch.inference_mode(), on_device:
+            with self._settings, computing_on(self.memory.device):
                 while not self._stopping:
                     with nvtx_range("step"):
                         busy = self.step()

@@ -7,7 +7,6 @@ import secrets
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -16,14 +15,14 @@ from numpy.typing import NDArray
 
 from antiphon._audio.clips import read_clip
 from antiphon._checks import check_flag, check_number, check_text
-from antiphon._devices import check_backends, choose_device, choose_precision
+from antiphon._devices import check_backends, choose_device, choose_precision, room_for_pages
 from antiphon._engine import Engine
 from antiphon._process import dismiss_workers, keep_freed_memory
 from antiphon._runner import Runner, cuda_capture
 from antiphon._session import Session
 from antiphon.model_defs.checkpoint import GENERATED
 from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Clip, Options, Setup
+from antiphon.model_defs.model import Clip, Options, Setup, computing_on
 from antiphon.model_defs.registry import MODELS
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.limits import Limits
@@ -31,7 +30,7 @@ from antiphon.scheduler.scheduler import Scheduler
 
 Source = str | os.PathLike[str]
 
-_EVERY_MODEL = {"seed", "live", "max_seconds", "text"}
+_EVERY_MODEL = {"seed", "live", "max_seconds"}
 
 
 class NoiseWarning(UserWarning):
@@ -58,11 +57,14 @@ class Runtime:
         device: str | torch.device | None = None,
         precision: str | None = None,
         limits: Limits | None = None,
+        kv_cache: str | None = None,
     ) -> None:
         if not isinstance(model, str) or model not in MODELS:
             raise Unsupported(f"there is no model {model!r}: the models are {', '.join(MODELS)}")
         if not isinstance(limits, Limits | None):
             raise InvalidInput(f"limits must be an antiphon.Limits, not {type(limits).__name__}")
+        if kv_cache not in (None, "fp8"):
+            raise Unsupported(f"kv_cache {kv_cache!r} is not supported: use 'fp8', or None for the model's precision")
         where = choose_device(device)
         limits = limits or Limits()
         sessions = limits.sessions or MODELS[model].sessions[where.type]
@@ -72,12 +74,15 @@ class Runtime:
         self._limits = replace(limits, sessions=sessions, live_sessions=limits.live_sessions or live)
         self._name = model
 
-        memory = Memory(sessions, where, limits.pages)
+        memory = Memory(sessions, where, limits.pages, fp8=kv_cache == "fp8")
         self._setup = Setup(_sources(weights), choose_precision(precision, where), self._limits, memory)
         check_backends(where, self._setup.precision)
         cuda = where.type == "cuda"
-        with torch.inference_mode(), torch.cuda.device(where) if cuda else nullcontext():
+        with computing_on(where):
             self._model = MODELS[model](self._setup)
+            if memory.fp8 and not memory.caches:
+                raise Unsupported(f"{model} has no pages, so kv_cache does not apply")
+            memory.allocate_pages(room_for_pages(where))
             runner = Runner(where, cuda_capture() if cuda else None)
             if cuda:
                 runner.warm_up(self._model.stages, sessions)
@@ -102,12 +107,15 @@ class Runtime:
         audio: bool = True,
         live: bool = False,
         listen_first: int = 0,
+        pin_prompt: bool = False,
         seed: int | None = None,
         max_seconds: float | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         repetition_penalty: float | None = None,
+        audio_temperature: float | None = None,
+        audio_top_k: int | None = None,
         on_finish: Callable[[Session], object] | None = None,
         **unknown: object,
     ) -> Session:
@@ -121,10 +129,13 @@ class Runtime:
             instructions=instructions,
             voice=None if voice is None else self._voice(voice),
             listen_first=listen_first,
+            pin_prompt=pin_prompt,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
             repetition_penalty=repetition_penalty,
+            audio_temperature=audio_temperature,
+            audio_top_k=audio_top_k,
         )
         options = self._checked(options)
         given = {field.name for field in fields(options) if getattr(options, field.name) != field.default}
@@ -183,6 +194,8 @@ class Runtime:
 
     def _voice(self, voice: object) -> str | Clip:
         if self._model.clones:
+            if isinstance(voice, str | os.PathLike) and self._model.names_voice(name := os.fsdecode(voice)):
+                return name
             return Clip(*read_clip(voice))
         if isinstance(voice, tuple | os.PathLike):
             raise Unsupported(f"{self._name} cannot clone a recording: its voice must be a name")
@@ -190,8 +203,8 @@ class Runtime:
         return str(voice)
 
     def _checked(self, options: Options) -> Options:
-        check_flag("audio", options.audio)
-        check_flag("live", options.live)
+        for name in ("audio", "live", "pin_prompt"):
+            check_flag(name, getattr(options, name))
         for name in ("text", "instructions"):
             if (text := getattr(options, name)) is not None:
                 check_text(name, text, self._limits.input_characters)
@@ -204,6 +217,7 @@ class Runtime:
             "top_p": {"above": True, "most": 1},
             "repetition_penalty": {"least": 0.01, "most": 100},
         }
+        ranges |= {f"audio_{name}": ranges[name] for name in ("temperature", "top_k")}
         given = {name: number for name in ranges if (number := getattr(options, name)) is not None}
         return replace(options, **{name: check_number(name, number, **ranges[name]) for name, number in given.items()})
 

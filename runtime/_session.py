@@ -22,6 +22,8 @@ from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Done, Event, Reason
 from antiphon.scheduler.session import Kind, Plan
 
+DEFAULT_RATE = 16_000
+
 log = logging.getLogger("antiphon")
 
 
@@ -82,7 +84,7 @@ class Session:
                 core.input.check_open()
                 if core.kind is Kind.SPEECH:
                     raise Unsupported("this model speaks text, and takes no audio")
-                samples = self._intake.push(data, core.input.rate if rate is None else rate, core.input.check_room)
+                samples = self._intake.push(data, DEFAULT_RATE if rate is None else rate, core.input.check_room)
                 with self._engine.changing(core):
                     core.input.check_open()
                     core.put(samples, time.monotonic())
@@ -168,6 +170,8 @@ class Session:
         core = self._core
         core.input.check_open()
         check_text("text", text)
+        if core.kind is Kind.FRAME:
+            raise Unsupported("this model only listens, and takes no text from the user")
         with self._sending, self._engine.changing(core):
             core.input.check_room(characters=len(text))
             self._flush_audio()

@@ -33,6 +33,10 @@ class PagePool:
         """Pages that no session holds. A cached prefix gives way as soon as its pages are needed."""
         return self.size - len(self._holders)
 
+    def extend(self, count: int) -> None:
+        self._unused[:0] = range(self.size + count, self.size, -1)
+        self.size += count
+
     def _take(self) -> int:
         while not self._unused:
             self._evict()
@@ -79,6 +83,12 @@ class PageTable:
             self._pop()
             self._append(pool._take())
             pool.copies.append((last, self.pages[-1]))
+
+    def drop(self, index: int) -> None:
+        """Gives back one full page. Those after it move down."""
+        self._pool._drop(self.pages.pop(index), self._pool._holders)
+        for place, page in enumerate([*self.pages[index:], SCRATCH], index):
+            self._pool.edits[self._slot, place] = page
 
     def share(self, key: Hashable, tokens: int) -> None:
         """Offers this table, which holds exactly `tokens`, to later sessions."""

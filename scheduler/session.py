@@ -26,6 +26,7 @@ _EPSILON = 1e-7  # seconds: more than rounding, and less than a sample
 class Kind(Enum):
     SPEECH = auto()  # text to audio: the response begins with a request's first piece
     TURN = auto()  # speech or text, answered once it is committed
+    FRAME = auto()  # audio alone, with a frame out for each frame in
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Session:
             return
         self._stop_playing()
         for request in self.input.requests:
-            if not request.cancelled and (request.committed or self.kind is Kind.SPEECH):
+            if not request.cancelled and (request.committed or self.kind is not Kind.TURN):
                 self._drop(request)
                 self._may_cancel = False
                 return
@@ -203,6 +204,20 @@ class Session:
         self.output.push(ResponseEnd(reason), request)
         if reason is not Reason.EMPTY and self.reason is not Reason.MAX_SECONDS:
             self.reason = Reason.CAPPED if reason is Reason.CAPPED else Reason.COMPLETE
+
+    async def accompany(self, request: Request, work: Work) -> None:
+        """`respond` for frame models. A cancel ends the response and begins another, and `work` goes on."""
+        self.deadline = max(self._dry_at, self.now)
+        task = self.spawn(work)
+        task.request = request
+        while True:
+            await self.until(lambda: (task.done or request.cancelled) and self.output.fits_control())
+            if not request.cancelled:
+                break
+            self.output.drop(request)
+            self.output.push(ResponseEnd(Reason.CANCELLED), self.input.split(request))
+            request.cancelled = False
+        self.output.push(ResponseEnd(Reason.COMPLETE), request)
 
     def barge_in(self, request: Request) -> None:
         """Drops every response to what came before `request`."""

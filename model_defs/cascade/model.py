@@ -34,7 +34,7 @@ log = logging.getLogger("antiphon")
 
 class Cascade(Model):
     kind = Kind.TURN
-    settings = frozenset({"audio", "instructions", "voice", *Sampling._fields})
+    settings = frozenset({"text", "audio", "instructions", "voice", *Sampling._fields})
     live_per_core = 2
 
     def __init__(self, setup: Setup) -> None:

@@ -75,7 +75,7 @@ class _Decoder:
         table, shape = "model.embed_tokens.weight", (config.vocabulary, config.width)
         self._embedding = weights.stored(table, *shape).to(weights.device)
         self._head = weights.linear(weights.get(table if config.tied else "lm_head.weight", *shape))
-        self._llama = Llama(config, weights / "model", kv)
+        self._llama = Llama.load(config, weights / "model", kv)
         self._dtype, self._kv = weights.precision.dtype, kv
 
     def __call__(self, slots: Tensor, tokens: Tensor, counts: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:

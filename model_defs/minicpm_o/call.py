@@ -16,7 +16,7 @@ SPEECH_RMS = 0.003
 PATIENCE_UNITS = 5  # of silence after a commit, in which speech may still get an answer
 REPLY_TOKENS = 1024  # and one more for each character of the user's text, which it may be reading aloud
 LEAD_SECONDS = 0.5  # live: the next unit starts at least this long before playback would run dry
-STALL_SECONDS = 1.25  # live: how long a forced listen waits for its second
+STALL_SECONDS = 1.25  # live: how long a unit that has nothing to play waits for its second
 
 _SILENCE = np.zeros(UNIT_SAMPLES, np.float32)
 
@@ -31,6 +31,7 @@ class Call:
         self._cues = Cue(0)  # for the next unit
         self._forced = 0  # units that are still to be listened through
         self._spoken_to = False  # since its last turn began
+        self._answered: Request | None = None  # the latest to have had a response before its commit
 
     async def run(self, listen_first: int) -> None:
         s, feed, self._forced = self._s, self._feed, listen_first
@@ -41,8 +42,7 @@ class Call:
                 feed.marks.popleft()
             elif feed.second:
                 (request, samples), feed.second = feed.second, None
-                if tokens := await self._begin(samples, request):
-                    await self._speak(s.input.split(request), tokens)
+                await self._hear(samples, request)
 
     async def _input(self) -> bool:
         """Waits for a mark or a second. False when there will be no more."""
@@ -50,22 +50,32 @@ class Call:
         await self._s.until(lambda: feed.marks or feed.second or self._feeding.done)
         return bool(feed.marks or feed.second)
 
+    async def _hear(self, samples: Samples, request: Request) -> None:
+        """A second before its request's commit. A turn that begins here is a response of its own."""
+        if tokens := await self._begin(samples, request):
+            self._answered = request
+            await self._speak(self._s.input.split(request), tokens)
+
     async def _answer(self, mark: Mark) -> None:
         """Text forces an answer, and speech allows one. Either gets the silence that this takes."""
         s, request, patience = self._s, mark.request, PATIENCE_UNITS
+        if (tail := mark.tail) is not None:
+            mark.tail = None
+            await self._hear(tail, request)
         if mark.text:
+            if Cue.LISTEN in self._cues:  # a cancelled turn is closed before anything is written after it
+                await self._context.unit(_SILENCE, self._cues)
             await self._context.read(mark.text)
             self._cues = Cue.TEXT
-        while mark.tail is not None or (patience and (mark.text or self._spoken_to) and not request.cancelled):
-            due = s.now + STALL_SECONDS * bool(self._forced)
+        while patience and (mark.text or self._spoken_to) and not request.cancelled:
+            await self._await_second(request, s.now + STALL_SECONDS * bool(self._forced))
             patience -= not self._forced
-            await self._await_second(request, due)
-            if tokens := await self._begin(self._second(), request):
+            if tokens := await self._begin(self._second(hurry=False), request):
                 await self._speak(request, tokens, len(mark.text))
                 return
         if request.cancelled:
             self._interrupt()
-        if mark.overlapped and not request.cancelled:
+        if request is self._answered and not request.cancelled:
             s.input.forget(request)
         else:
             await s.respond(request, _say_nothing())
@@ -78,14 +88,13 @@ class Call:
         while True:
             await s.until(lambda: reply.unit is None or request.cancelled)
             if not reply.over:
+                due = s.now if reply.worded else s.now + STALL_SECONDS
                 playing = s.output.generated_seconds > generated
-                await self._await_second(request, s.deadline - LEAD_SECONDS if playing else s.now)
+                await self._await_second(request, s.deadline - LEAD_SECONDS if playing else due)
             if reply.over or request.cancelled:
                 break
-            for mark in self._feed.marks:
-                mark.overlapped = True
             self._cues |= Cue.CLOSE if reply.overdue else 0
-            reply.unit = await self._unit(self._second())
+            reply.unit = await self._unit(self._second(hurry=bool(self._mouth)))
         await s.until(lambda: responding.done)
         self._context.answering = False
         if not reply.over:
@@ -99,17 +108,19 @@ class Call:
         elif not any(mark.tail is not None for mark in feed.marks):
             await s.until_at_most(due, lambda: feed.second or self._feeding.done or request.cancelled)
 
-    def _second(self) -> Samples:
+    def _second(self, hurry: bool) -> Samples:
+        """Only playback may `hurry` the caller's audio. Units that race ahead would shred it, so they leave it be."""
         if (samples := self._feed.take()) is not None:
             return samples
-        return self._feed.hurry() if self._mouth else _SILENCE  # text alone races ahead, and would shred the audio
+        return self._feed.hurry() if hurry else _SILENCE
 
     async def _begin(self, samples: Samples, request: Request) -> list[int]:
         """A unit outside any turn. Its tokens if they open one, and none if it listens."""
         if request.cancelled:
             self._interrupt()
         tokens = await self._unit(samples)
-        return tokens if set(tokens) - {self._vocabulary.controls.turn_eos} else []
+        opens = set(tokens) - {self._vocabulary.controls.turn_eos}
+        return tokens if opens and not request.cancelled else []
 
     async def _unit(self, samples: Samples) -> list[int]:
         cues, self._cues = self._cues, Cue(0)

@@ -17,7 +17,6 @@ from antiphon.scheduler.session import Session
 
 LONGEST_UNIT = UNIT_EMBEDDINGS + UNIT_TOKENS + 2  # with <unit> and </unit>
 LEAST_WINDOW = 3 * LONGEST_UNIT
-EMBEDDING = -1  # in place of a token
 
 _HELD = HEAD_TOKENS - 1  # the latest tokens wait for the next unit, so that every unit's input has one shape
 
@@ -93,15 +92,8 @@ class Context:
         return tokens
 
     async def _feed(self, tokens: Sequence[int]) -> None:
-        thinker, taken = self._thinker, 0
-        self._pages.grow(self._fed + len(tokens))
-        for start in range(0, len(tokens), thinker.chunk_tokens):
-            chunk = np.array(tokens[start : start + thinker.chunk_tokens])
-            rows = np.zeros((len(chunk), 1 + thinker.width), np.float32)
-            (voiced,) = np.nonzero(chunk == EMBEDDING)
-            rows[:, 0], rows[voiced, 1:] = chunk, self._prompt.voice[taken : taken + len(voiced)]
-            await self._s.call(thinker.read, rows, self._fed)
-            self._fed, taken = self._fed + len(chunk), taken + len(voiced)
+        await self._thinker.read.feed(self._s, np.array(tokens)[:, None], self._prompt.voice, self._fed)
+        self._fed += len(tokens)
 
     async def _make_room(self, needed: int) -> None:
         """When the context is full, drops the oldest entries until a quarter of it is free."""

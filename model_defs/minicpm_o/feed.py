@@ -11,7 +11,7 @@ from antiphon.scheduler.events import Samples
 from antiphon.scheduler.inputs import Request
 from antiphon.scheduler.session import Session
 
-LIVE_MARKS_AHEAD = 8
+LIVE_MARKS_AHEAD = 256
 TOKEN_CHARACTERS = 12  # text with more than this for each token of the context is refused without being tokenised
 
 
@@ -22,7 +22,6 @@ class Mark:
     request: Request
     text: str
     tail: Samples | None  # the last part of a second, padded with silence, until it has been heard
-    overlapped: bool = False  # the model was speaking when it came
 
 
 class Feed:
@@ -48,7 +47,12 @@ class Feed:
                     self.second = request, self.hurry()
                     await s.until(lambda: not self.second)
             self.marks.append(Mark(request, text.strip(), self.hurry() if len(self._partial) else None))
-            await s.until(lambda: len(self.marks) < (LIVE_MARKS_AHEAD if s.live else 1))
+            await s.until(self._may_read_on)
+
+    def _may_read_on(self) -> bool:
+        if not self._s.live:
+            return not self.marks
+        return len(self.marks) < LIVE_MARKS_AHEAD and sum(len(mark.text) for mark in self.marks) < self._most_characters
 
     def take(self) -> Samples | None:
         """The oldest second that is ready."""

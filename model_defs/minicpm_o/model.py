@@ -12,7 +12,7 @@ import numpy as np
 from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
 from antiphon.model_defs.minicpm_o.call import Call
 from antiphon.model_defs.minicpm_o.config import RELEASED, TINY, Config
-from antiphon.model_defs.minicpm_o.context import EMBEDDING, LEAST_WINDOW, LONGEST_UNIT, Context, Prompt
+from antiphon.model_defs.minicpm_o.context import LEAST_WINDOW, LONGEST_UNIT, Context, Prompt
 from antiphon.model_defs.minicpm_o.ear import Ear
 from antiphon.model_defs.minicpm_o.feed import TOKEN_CHARACTERS, Feed, check_length
 from antiphon.model_defs.minicpm_o.reply import Mouth
@@ -21,6 +21,7 @@ from antiphon.model_defs.minicpm_o.thinker import Thinker
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
 from antiphon.model_defs.minicpm_o.voices import Voice, Voices
 from antiphon.model_defs.model import Clip, Model, Options, Setup
+from antiphon.model_defs.prefill import EMBEDDING
 from antiphon.model_defs.sampler import Sampling
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.token2wav.codec import RATE, Token2wav
@@ -39,7 +40,7 @@ log = logging.getLogger("antiphon")
 
 class MiniCpmO(Model):
     kind = Kind.TURN
-    settings = frozenset({"audio", "instructions", "voice", "listen_first", *Sampling._fields})
+    settings = frozenset({"text", "audio", "instructions", "voice", "listen_first", *Sampling._fields})
     sessions: ClassVar[Mapping[str, int]] = {"cpu": 4, "cuda": 16}  # 1.7 GiB each in bfloat16, beside 18 of weights
     live_per_core = 2
     clones = True

@@ -31,7 +31,7 @@ class Reply:
         self._voice = (Speech(s, mouth.talker), Utterance(s, mouth.codec, mouth.timbre)) if mouth else None
         self._remaining = cap  # tokens
         self._wordless = 0
-        self._worded = False
+        self.worded = False
 
     @property
     def overdue(self) -> bool:
@@ -47,7 +47,7 @@ class Reply:
         finally:
             if self._voice:
                 self._voice[0].end()
-        return reason if self._worded else Reason.EMPTY
+        return reason if self.worded else Reason.EMPTY
 
     async def _send(self, tokens: list[int]) -> None:
         """What a unit holds decides, and never its terminator: speak, text and turn_eos may well end in listen."""
@@ -55,8 +55,8 @@ class Reply:
         self.over = tokens[-1:] == [controls.turn_eos]
         self._remaining -= len(tokens)
         self._wordless = 0 if any(map(vocabulary.is_word, tokens)) else self._wordless + 1
-        self._worded |= not self._wordless
-        if not self._worded:
+        self.worded |= not self._wordless
+        if not self.worded:
             return
         if text := "".join(map(self._decode, filter(vocabulary.is_text, tokens))):
             await self._s.emit(Text(text))

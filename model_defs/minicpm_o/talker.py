@@ -41,7 +41,7 @@ class Talker(Stage):
         c, memory, dtype = config.talker, setup.memory, setup.precision.dtype
         self.config, self.eos = config, c.vocabulary - 1
         self.kv = c.cache(memory, "talker's cache", c.positions, dtype)
-        self.llama = Llama(c, weights / "model", self.kv)
+        self.llama = Llama.load(c, weights / "model", self.kv)
         self._texts = weights.get("emb_text.weight", config.talker_texts, c.width)
         self._codes = weights.get("emb_code.0.weight", c.vocabulary, c.width)
         self._first = weights.linear(*weights.affine("projector_semantic.linear1", c.width, config.thinker.width))

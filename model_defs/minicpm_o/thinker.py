@@ -10,6 +10,7 @@ from antiphon.kernels.policy import UNIT_TOKENS, Field, duplex_policy
 from antiphon.model_defs.llama import Llama, LlamaConfig
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
 from antiphon.model_defs.model import Setup
+from antiphon.model_defs.prefill import Prefill
 from antiphon.model_defs.sampler import Sampling, Step, stream_keys
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.weights import Weights
@@ -30,9 +31,8 @@ class Thinker(Stage):
         self.vocabulary = vocabulary
         self.width = c.width
         self.context_tokens = min(setup.limits.context_tokens or CONTEXT_TOKENS, c.positions)
-        self.chunk_tokens = setup.limits.prefill_tokens
         self.kv = c.cache(memory, "thinker's cache", self.context_tokens, dtype)
-        self.llama = Llama(c, weights / "model", self.kv)
+        self.llama = Llama.load(c, weights / "model", self.kv)
         self._embedding = weights.stored("model.embed_tokens.weight", c.vocabulary, c.width).to(setup.device)
         self.head = weights.linear(weights.get("lm_head.weight", c.vocabulary, c.width))
 
@@ -41,7 +41,8 @@ class Thinker(Stage):
         self._history = memory.slot_state(PENALTY_WINDOW, dtype=torch.int32, fill=-1)
         self._settings = memory.slot_state(len(Sampling._fields))
         self._heard, self._memory = heard, memory
-        self.read, self.slide = _Read(self), _Slide(self)
+        self.read = Prefill(self.llama, lambda tokens: self.embed(tokens[:, 0]), 1, setup.limits.prefill_tokens)
+        self.slide = _Slide(self)
         self.step = Step("thinker", self._state[:, Field.STOPPED], self._advance)
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -68,27 +69,6 @@ class Thinker(Stage):
     def _choose(self, slots: Tensor, hidden: Tensor, cues: Tensor | None) -> tuple[Tensor, Tensor]:
         keys, lexicon = stream_keys(self._memory, slots, "thinker"), self.vocabulary.lexicon
         return duplex_policy(self.head(hidden), slots, cues, lexicon, self._state, self._history, self._settings, keys)
-
-
-class _Read(Stage):
-    """A row of input is a token and zeros, or -1 and an embedding. `kept` tokens are in the pages already."""
-
-    name = "thinker.prefill"
-    prefill = True
-    packed = True
-
-    def __init__(self, thinker: Thinker) -> None:
-        self._thinker = thinker
-
-    def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros((5, 1 + self._thinker.width), np.float32), 0)]
-
-    def forward(self, slots: Tensor, rows: Tensor, kept: Tensor, *, counts: tuple[int, ...]) -> Tensor:
-        thinker, tokens = self._thinker, rows[:, 0].long()
-        thinker.kv.lengths[slots] = kept
-        x = thinker.embed(tokens.clamp_min(0))
-        thinker.llama(torch.where(tokens[:, None] < 0, rows[:, 1:].to(x.dtype), x), thinker.kv.append(slots, counts))
-        return slots
 
 
 class _Slide(Stage):

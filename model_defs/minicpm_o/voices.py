@@ -1,9 +1,7 @@
 """Voices cloned from recordings, each prepared once and shared by the sessions that use it."""
 
-import hashlib
 import threading
 from collections import deque
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakValueDictionary
@@ -15,7 +13,7 @@ from numpy.typing import NDArray
 from antiphon.model_defs import whisper
 from antiphon.model_defs.checkpoint import Checkpoint, reading
 from antiphon.model_defs.minicpm_o.ear import Ear
-from antiphon.model_defs.model import Clip
+from antiphon.model_defs.model import Clip, computing_on
 from antiphon.model_defs.token2wav.codec import Timbre, Token2wav
 
 OWN_VOICE = "assets/HT_ref_audio.wav"
@@ -42,11 +40,10 @@ class Voices:
         return self.get(self._own_clip, aloud=True)
 
     def get(self, clip: Clip, aloud: bool) -> Voice:
-        digest = hashlib.sha256(clip.samples.tobytes() + str(clip.rate).encode()).digest()
+        digest = clip.digest()
         voice = self._known.get(digest)
         if not voice or (aloud and not voice.timbre):  # a known voice never waits for the lock
-            on_device = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
-            with self._preparing, torch.inference_mode(), on_device:
+            with self._preparing, computing_on(self._device):
                 voice = self._known[digest] = self._known.get(digest) or Voice(digest, self._embed(clip))
                 if aloud and not voice.timbre:
                     voice.timbre = self._codec.voice(clip.samples, clip.rate)
@@ -55,12 +52,7 @@ class Voices:
         return voice
 
     def _embed(self, clip: Clip) -> NDArray[np.float32]:
-        samples = clip.samples
-        if clip.rate != whisper.RATE:
-            import soxr
-
-            samples = soxr.resample(samples, clip.rate, whisper.RATE)
-        samples = samples[: whisper.FRAMES * whisper.FRAME_SAMPLES]
+        samples = clip.at(whisper.RATE)[: whisper.FRAMES * whisper.FRAME_SAMPLES]
         embeddings = self._ear.whole(torch.from_numpy(samples).to(self._device)).float()
         return np.zeros(embeddings.shape, np.float32) if embeddings.is_meta else embeddings.cpu().numpy()
 

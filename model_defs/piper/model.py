@@ -17,12 +17,12 @@ FEED_CHARACTERS = 64  # a long segment is read as it is spoken, so that the firs
 
 class Piper(Model):
     kind = Kind.SPEECH
-    settings = frozenset({"voice"})
+    settings = frozenset({"text", "voice"})
     live_per_core = 4
 
     def __init__(self, setup: Setup) -> None:
         parts = {"voice": setup.weights} if isinstance(setup.weights, str) else setup.weights or {}
-        if unknown := parts.keys() - {"voice"}:
+        if unknown := parts.keys() - {"text", "voice"}:
             raise Unsupported(f"piper has no part named {min(unknown)!r}: its one part is voice")
         self.voices = Catalog(parts.get("voice", HUB_VOICES), setup)
         self.output_rate = self.voices.get(None).rate

@@ -1,14 +1,12 @@
 """Token2wav: speech codes to audio, in the voice of a recording."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from antiphon.model_defs.model import Setup
+from antiphon.model_defs.model import Setup, computing_on
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.token2wav.analysis import Analyser
 from antiphon.model_defs.token2wav.caches import Caches
@@ -21,6 +19,7 @@ from antiphon.scheduler.session import Session
 RATE = 24_000
 
 _FIRST_CODES = 5  # the fewest that give more audio than the vocoder holds back
+_LIVE_FIRST_CODES = 17  # half a second of it, which lasts until the next chunk is made
 _LEAST_VOICE_CODES = 30  # the DiT's ring is as long as the voice, and must hold a chunk
 
 
@@ -80,7 +79,7 @@ class Token2wav:
         most = self.flow.config.prompt_codes
         clip = clip[: most * rate // CODE_RATE]
         clip = np.pad(clip, (0, max(0, _LEAST_VOICE_CODES * rate // CODE_RATE - len(clip))))
-        with torch.inference_mode(), torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+        with computing_on(self._device):
             codes, speaker, mel = self._analyser(clip, rate)
             return Timbre(self.flow.prime(codes[:most], speaker, mel[: most * FRAMES_PER_CODE]), self.flow.caches)
 
@@ -101,7 +100,7 @@ class Utterance:
         waiting = len(self._queue) - LOOKAHEAD_CODES
         if final and (self._started or waiting):
             await self._speak(len(self._queue), final=True)
-        elif not self._started and waiting >= _FIRST_CODES:
+        elif not self._started and waiting >= (_LIVE_FIRST_CODES if self._s.live else _FIRST_CODES):
             await self._speak(len(self._queue), final=False)
 
     async def _speak(self, known: int, final: bool) -> None:

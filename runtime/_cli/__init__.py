@@ -18,6 +18,7 @@ _BENCHMARKS = {
     "kernels": ("kernel_bench", "each kernel beside its baselines"),
     "policy": ("policy_bench", "MiniCPM-o's duplex policy beside a loop over rows"),
     "token2wav": ("token2wav_bench", "MiniCPM-o's codec beside stepaudio2"),
+    "mimi": ("mimi_bench", "the codec of Moshi and PersonaPlex beside the moshi package's"),
 }
 
 
@@ -70,6 +71,9 @@ def _parser() -> argparse.ArgumentParser:
     talk.add_argument(
         "--listen-first", type=int, metavar="SECONDS", help="minicpm-o only listens for this long at first"
     )
+    talk.add_argument(
+        "--tail", type=_whole(0), metavar="SECONDS", help="silence after IN, for personaplex and moshi (default: 10)"
+    )
 
     say = command("say", "speech", "speak text")
     say.add_argument("text", metavar="TEXT", help="the text, or - to speak standard input as it arrives")
@@ -106,8 +110,12 @@ def _speech_options(parser: argparse.ArgumentParser, model: str, output: str) ->
     add = parser.add_argument
     add("-o", "--output", metavar="OUT", help=f".wav, .flac, .ogg or .mp3; - streams WAV (default: {output})")
     _model_options(parser, model)
-    add("--voice", help="a voice's name, such as en_US-john-medium; for minicpm-o, an audio file to imitate")
+    add(
+        "--voice",
+        help="a voice's name, such as en_US-john-medium; for minicpm-o and personaplex, an audio file to imitate",
+    )
     add("--seed", type=int, help="makes the output repeatable")
+    add("--kv-cache", choices=["fp8"], help="halves the memory of pages")
 
 
 def _seed_tts_options(parser: argparse.ArgumentParser) -> None:

@@ -16,6 +16,8 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+import numpy as np
+
 import antiphon
 from antiphon._audio.files import read_audio, wav_writer
 from antiphon._audio.sound_card import SoundCard
@@ -24,6 +26,7 @@ from antiphon._cli.weights import parse_weights
 from antiphon._text_input import read_text
 from antiphon.scheduler.errors import Closed, InvalidInput, QueueFull, Unsupported
 from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, Samples, Text
+from antiphon.scheduler.session import Kind
 
 if TYPE_CHECKING:
     from antiphon._runtime import Runtime
@@ -34,6 +37,8 @@ Write = Callable[[Samples, int], None]
 
 TEXT_PIECE = 4096  # characters
 RETRY_SECONDS = 0.05
+LISTEN_FIRST = 3  # seconds, as in OpenBMB's demo: left to itself, MiniCPM-o may answer a question's first word
+TAIL_SECONDS = 10
 SILENT_FILE_RATE = 22_050
 
 log = logging.getLogger("antiphon")
@@ -56,7 +61,9 @@ def talk(arguments: Namespace) -> None:
         blocks = read_audio(Path("/dev/stdin" if arguments.input == "-" else arguments.input))
         pieces = chain([next(blocks)], blocks)  # a bad file fails before the model is loaded
     report = _run(arguments, pieces, answers=True)
-    _print(arguments, report, f"heard: {report.heard}" * bool(arguments.input), f"reply: {report.reply}")
+    if not report.reply.strip():
+        print("antiphon: there was no answer: the model heard no speech, or chose to go on listening", file=sys.stderr)
+    _print(arguments, report, f"heard: {report.heard}" * bool(report.heard), f"reply: {report.reply}")
 
 
 def say(arguments: Namespace) -> None:
@@ -83,6 +90,8 @@ def _run(arguments: Namespace, pieces: Iterator[Piece], answers: bool) -> _Repor
         nullcontext() if arguments.text == "-" and os.isatty(0) else progress(),  # it would draw over the typing
         _open(runtime, arguments) as session,
     ):
+        if runtime._model.kind is Kind.FRAME:  # it speaks only for as long as it is given audio
+            pieces = chain(pieces, _silence(TAIL_SECONDS if arguments.tail is None else arguments.tail))
         feeder = _Feeder(session, pieces)
         feeder.start()
         for event in session:
@@ -149,6 +158,12 @@ def _text_pieces(texts: Iterable[str]) -> Iterator[Piece]:
     return ((text[start : start + TEXT_PIECE], None) for text in texts for start in range(0, len(text), TEXT_PIECE))
 
 
+def _silence(seconds: float) -> Iterator[Piece]:
+    count = round(seconds * SILENT_FILE_RATE)
+    for start in range(0, count, SILENT_FILE_RATE):
+        yield np.zeros(min(SILENT_FILE_RATE, count - start), np.float32), SILENT_FILE_RATE
+
+
 def _note(event: Event, report: _Report, write: Write | None) -> None:
     match event:
         case Audio():
@@ -197,20 +212,36 @@ def _same_file(path: str, other: str | int) -> bool:
 
 def _load(arguments: Namespace, answers: bool) -> Runtime:
     from antiphon.model_defs.cascade.model import cascade_parts
+    from antiphon.model_defs.registry import MODELS
 
     model, weights = arguments.model, parse_weights(arguments.weights)
     if model == "cascade" and not answers:
         model, weights = "piper", cascade_parts(weights)["voice"]
     if model == "piper" and answers:
         raise Unsupported("piper only reads text aloud: use `antiphon say`, or --model cascade")
-    if model == "minicpm-o" and not answers:
-        raise Unsupported("minicpm-o answers text, and does not just read it aloud: use `antiphon talk --text`")
+    if model in MODELS:
+        kind = MODELS[model].kind
+        if not answers and kind is not Kind.SPEECH:
+            raise Unsupported(f"{model} converses, and does not read text aloud: use `antiphon talk`")
+        if kind is Kind.FRAME and arguments.text is not None:
+            raise Unsupported(f"{model} only listens, and takes no --text: give it a recording")
+        if getattr(arguments, "tail", None) is not None and (kind is not Kind.FRAME or arguments.mic):
+            raise Unsupported("--tail is for a recording, and a model that gives a frame for each frame")
     with progress():
-        return antiphon.Runtime(model, weights=weights, device=arguments.device, precision=arguments.precision)
+        return antiphon.Runtime(
+            model,
+            weights=weights,
+            device=arguments.device,
+            precision=arguments.precision,
+            limits=antiphon.Limits(sessions=1),
+            kv_cache=arguments.kv_cache,
+        )
 
 
 def _open(runtime: Runtime, arguments: Namespace, live: bool = False) -> Session:
     given = {name: getattr(arguments, name, None) for name in ("seed", "voice", "instructions", "listen_first")}
+    if given["listen_first"] is None and arguments.model == "minicpm-o" and arguments.text is None:
+        given["listen_first"] = LISTEN_FIRST
     return runtime.open(live=live, **{name: value for name, value in given.items() if value is not None})
 
 

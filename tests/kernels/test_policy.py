@@ -71,7 +71,8 @@ def test_an_open_turn_yields_only_to_turn_eos_or_to_the_host(session):
     assert unit(session, 0, C.listen, C.chunk_eos) == [C.tts_bos, C.chunk_eos]
     assert unit(session, Cue.CLOSE, ONE) == [C.speak, C.turn_eos, C.chunk_eos]
     unit(session, Cue.TEXT, SPACE)
-    assert unit(session, Cue.LISTEN | Cue.FORGET, ONE) == unit(session, 0, ONE) == [C.listen]
+    assert unit(session, Cue.LISTEN | Cue.FORGET, ONE) == [C.turn_eos, C.listen]
+    assert unit(session, 0, ONE) == [C.listen]
 
 
 def test_a_unit_stays_under_28_characters_and_skips_banned_tokens(session):

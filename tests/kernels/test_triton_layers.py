@@ -5,7 +5,7 @@ from antiphon.kernels import backends, paged_attention, rms_norm, rope_write, sw
 from antiphon.kernels.activation import swiglu_reference
 from antiphon.kernels.attention import paged_attention_reference
 from antiphon.kernels.norm import rms_norm_reference
-from antiphon.kernels.rope import rope_write_reference
+from antiphon.kernels.rope import FP8, rope_write_reference
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -65,3 +65,18 @@ def test_paged_attention(device, dtype, paged, rows, options):
         # On a GPU, vLLM's float32 products are tf32.
         tolerance = max(TOLERANCE[dtype], 1e-2 if device.type == "cuda" else 0)
         torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
+
+
+def test_fp8_pages_saturate_and_are_read_back(device, dtype, paged):
+    q, *pages, layout = paged([(1, 70), (5, 40)], 4, 2, 32, device, dtype)
+    ours, expected = (torch.stack(pages).to(FP8) for _ in range(2))
+    qkv, cells = torch.randn(3, 8 * 32).to(q), torch.tensor([1, 2, 7], device=device)
+    qkv[0, -1], qkv[1, 4 * 32] = 1000, -1000
+    assert_close(rope_write(qkv, cells, *ours), rope_write_reference(qkv, cells, *expected))
+    assert expected.float().abs().max() == 448
+    if device.type == "cuda":
+        assert torch.equal(ours.float(), expected.float())
+    else:  # the interpreter's own rounding is off by one step at times
+        torch.testing.assert_close(ours.float(), expected.float(), rtol=0.5, atol=2**-6)
+        assert (ours.float() == expected.float())[:, 0, [1, 2, 7]].float().mean() > 0.9
+    assert_close(paged_attention(q, *expected, layout), paged_attention_reference(q, *expected, layout))

@@ -16,7 +16,7 @@ def pair(device, rows, size):
         Field.STEP: [0, 0, 1, 2, 18, 19],
         Field.CHARACTERS: [0, 3, 25],
         Field.OPEN: [0, 1],
-        Field.PENDING: [0, 0, 1, 1, 2, 3, 16],
+        Field.PENDING: [0, 0, 1, 1, 2, 3, 8, 16],
         Field.DRAWS: [0, 2**30],
         Field.REMEMBERED: [0, 31],
     }

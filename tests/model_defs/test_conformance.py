@@ -15,6 +15,7 @@ from harness import (
     run,
     run_together,
     send,
+    sound,
     wait_until_idle,
     watching,
 )
@@ -25,6 +26,7 @@ from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Precision, Setup
 from antiphon.model_defs.registry import MODELS
 from antiphon.profiling.graph_check import rerun
+from antiphon.scheduler.session import Kind
 
 pytestmark = pytest.mark.parametrize("model", MODELS)
 
@@ -100,10 +102,13 @@ def test_a_reused_slot_equals_a_fresh_one(model):
     with load(model, sessions=1, **LIMITS.get(model, {})) as runtime:
         fresh = run(runtime, *conversation(runtime))
         for stage in runtime._model.stages:  # each caller leaves the slot in the middle of a different stage
-            with runtime.open(seed=9) as session, held(runtime, stage.name) as reached:
+            own = {"instructions": f"Be {stage.name}."} if "instructions" in runtime._model.settings else {}
+            with held(runtime, stage.name) as reached:
+                session = runtime.open(seed=9, **own)
                 send(session, [*conversation(runtime, 3), None])
                 assert reached.wait(PATIENCE)
                 session._ask_to_close()
+            session.close()
             assert_same(fresh, run(runtime, *conversation(runtime)))
 
 
@@ -135,7 +140,10 @@ def test_every_ending_frees_every_slot_and_page(runtime, ending):
 
     before = resources(runtime)
     with watching(runtime, fail):
-        session = runtime.open(seed=0, max_seconds=0.1 if ending == "max_seconds" else None, text="Hello to you. And")
+        session = runtime.open(seed=0, max_seconds=0.1 if ending == "max_seconds" else None)
+        session.send(sound(0.5) if runtime._model.kind is Kind.FRAME else "Hello to you. And")
+        if runtime._model.kind is Kind.TURN:
+            session.commit()
         assert resources(runtime) != before
         first = read(session, antiphon.Audio)
         if ending in ("close", "runtime closed"):
@@ -150,16 +158,19 @@ def test_every_ending_frees_every_slot_and_page(runtime, ending):
     assert session.receive() is None
 
 
-def test_it_runs_in_a_gpus_precision(model, monkeypatch):
+def test_it_runs_in_a_gpus_precision_and_with_fp8_pages(model, monkeypatch):
     monkeypatch.setattr("antiphon._runtime.choose_precision", lambda *_: Precision.BFLOAT16)
-    with load(model, **LIMITS.get(model, {})) as runtime:
+    with load(model, kv_cache=None if model == "piper" else "fp8", **LIMITS.get(model, {})) as runtime:
+        assert all(cache.pages.element_size() == 1 for cache in runtime._engine.memory.caches)
         audio = run(runtime, *conversation(runtime)).audio
     assert 0.01 < audio.std() < 1
 
 
 def test_every_stage_runs_on_meta_tensors_at_full_size(model):
     setup = Setup("random", Precision.FLOAT32, antiphon.Limits(sessions=2), Memory(2, torch.device("meta")))
-    for stage in MODELS[model](setup).stages:
+    stages = MODELS[model](setup).stages
+    setup.memory.allocate_pages()
+    for stage in stages:
         for example in stage.examples():
             columns = [torch.from_numpy(column).to("meta") for column in collate(stage, [1, 2], [example] * 2)]
             outputs = stage.forward(*columns, **({"counts": (len(example[0]),) * 2} if stage.packed else {}))

@@ -2,6 +2,7 @@
 
 import io
 from collections import deque
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -74,6 +75,19 @@ class Script:
     @property
     def listened(self):
         return [unit == [self.c.listen] for unit in self.units]
+
+
+@contextmanager
+def heard_by(runtime):
+    """Yields a growing list of the seconds that the ear is given."""
+    heard, launch = [], runtime._engine.runner.launch
+
+    def spy(stage, slots, inputs):
+        heard.extend(row[0] for row in inputs if stage.name == "ear")
+        return launch(stage, slots, inputs)
+
+    with mock.patch.object(runtime._engine.runner, "launch", spy):
+        yield heard
 
 
 @pytest.fixture(scope="module")
@@ -227,7 +241,7 @@ def test_a_cancelled_turn_is_over_and_the_next_is_answered(runtime, script, stag
         script.units.clear()
         send(session, [silence(2), COMMIT])
         assert read(session, ResponseEnd).events == [ResponseEnd("empty")]
-        assert script.listened == [True] * 2
+        assert script.units == [[script.c.turn_eos, script.c.listen], [script.c.listen]]
         script.wishes.clear()
         script.answer("Rome.")
         send(session, ["And of Italy?", None])
@@ -235,15 +249,62 @@ def test_a_cancelled_turn_is_over_and_the_next_is_answered(runtime, script, stag
     assert (result.text, result.ends, bool(len(result.audio))) == ("Rome.", ["complete"], True)
 
 
+def test_text_after_a_cancel_follows_a_closed_turn(runtime, script):
+    script.answer(PARIS)
+    with runtime.open(seed=0, audio=False) as session:
+        with held(runtime, "thinker") as reached:
+            send(session, ["Which city?", COMMIT])
+            assert reached.wait(PATIENCE)
+            session.cancel()
+            send(session, ["And of Italy?", None])
+        assert read(session).ends == ["cancelled", "complete"]
+    assert script.units[1] == [script.c.turn_eos, script.c.listen]
+
+
+@pytest.mark.parametrize("seconds", [0.9, 1, 4])
+@pytest.mark.parametrize("text", ["Paris.", PARIS])
+def test_a_recording_gets_one_end_wherever_its_answer_falls(runtime, script, seconds, text):
+    script.answer(text)
+    result = run(runtime, np.append(sound(0.9), silence(seconds - 0.9)), audio=False)
+    assert (result.text, result.ends) == (text, ["complete"])
+
+
+def test_a_cancel_during_a_turns_first_unit_gives_one_end(runtime, script):
+    script.answer(PARIS)
+    with runtime.open(seed=0, audio=False) as session:
+        with held(runtime, "thinker") as reached:
+            send(session, [sound(2), None])
+            assert reached.wait(PATIENCE)
+            session.cancel()
+        assert read(session).ends == ["cancelled"]
+
+
+def test_live_every_commit_gets_an_end_and_waiting_texts_do_not_stop_the_listening(runtime, script):
+    for _ in range(12):
+        script.answer("It is Paris, they say.")
+    with runtime.open(seed=0, live=True, audio=False) as session:
+        queued = []
+        with watching(runtime, lambda *_: queued.append(session._core.input.samples)):
+            with held(runtime):
+                send(session, ["Why?"] * 12 + [silence(0.5), COMMIT, silence(1), None])
+            assert read(session).ends == ["complete"] * 12 + ["empty"] * 2
+    assert not any(queued[5:])
+
+
+def test_live_silence_after_a_commit_leaves_the_next_words_whole(runtime, script):
+    speech = sound(2)
+    with heard_by(runtime) as heard, runtime.open(seed=0, live=True) as session:
+        with held(runtime):
+            send(session, [speech[:16_000], COMMIT, speech[16_000:20_000]])
+        read(session, ResponseEnd)
+        send(session, [speech[20_000:], None])
+        read(session)
+    np.testing.assert_array_equal(np.concatenate([second for second in heard if second.any()]), speech)
+
+
 def test_a_live_answer_finishes_when_the_caller_stalls_and_loses_none_of_its_audio(runtime, script):
     script.answer("It is Paris, they say. Yes.")
-    heard, launch = [], runtime._engine.runner.launch
-
-    def spy(stage, slots, inputs):
-        heard.extend(row[0] for row in inputs if stage.name == "ear")
-        return launch(stage, slots, inputs)
-
-    with mock.patch.object(runtime._engine.runner, "launch", spy), runtime.open(seed=0, live=True) as session:
+    with heard_by(runtime) as heard, runtime.open(seed=0, live=True) as session:
         session.send(speech := sound(1.4))
         result = read(session, ResponseEnd)
     assert (result.text, result.ends) == ("It is Paris, they say. Yes.", ["complete"])

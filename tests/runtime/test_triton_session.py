@@ -47,6 +47,12 @@ def minicpm_o(device):
         return run_together(runtime, callers)
 
 
+def personaplex(device):
+    with load("personaplex", device=device, sessions=2, context_tokens=64) as runtime:
+        seconds = 4 if DEVICE == "cuda" else 0.08  # on a card, past the window
+        return run_together(runtime, [([sound(seconds, seed)], {"instructions": "", "seed": seed}) for seed in (0, 1)])
+
+
 class Codes:
     def __init__(self, s, *_):
         self._s = s
@@ -55,7 +61,7 @@ class Codes:
         await self._s.speak(np.array(codes, np.float32), 25)
 
 
-@pytest.fixture(params=[cascade, pytest.param(minicpm_o, marks=pytest.mark.full)])
+@pytest.fixture(params=[cascade, *(pytest.param(model, marks=pytest.mark.full) for model in (minicpm_o, personaplex))])
 def converse(request):
     return request.param
 
@@ -78,5 +84,5 @@ def test_a_session_on_the_kernels_equals_the_torch_path(converse, torch_path, mo
     assert len(results[0].audio)
     for result, expected in zip(results, torch_path, strict=True):
         assert result.done.error is None
-        assert result.text
+        assert result.text or len(result.audio)
         assert_same(result, expected, tolerance=1e-4 if DEVICE == "cpu" else 1e-3)

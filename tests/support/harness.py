@@ -15,11 +15,16 @@ COMMIT = object()
 PATIENCE = 120  # seconds: only ever reached by a hang
 
 
-def load(model, weights="tiny", precision="float32", device="cpu", **limits):
+def load(model, weights="tiny", precision="float32", device="cpu", kv_cache=None, **limits):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", antiphon.NoiseWarning)
         return antiphon.Runtime(
-            model, weights=weights, device=device, precision=precision, limits=antiphon.Limits(**limits)
+            model,
+            weights=weights,
+            device=device,
+            precision=precision,
+            limits=antiphon.Limits(**limits),
+            kv_cache=kv_cache,
         )
 
 
@@ -98,6 +103,8 @@ def conversation(runtime, variant=0):
     """Two requests, which between them use every stage of the model."""
     if runtime._model.kind is Kind.SPEECH:
         return [f"Caller {variant} is here. " + "So " * variant + "it goes on", COMMIT, "And it ends without a stop"]
+    if runtime._model.kind is Kind.FRAME:
+        return [sound(0.5 + 0.2 * variant, variant), COMMIT, sound(0.3)]
     return [sound(1.3 + 0.1 * variant, variant), COMMIT, "Tell me " + "more " * variant + "about it."]
 
 

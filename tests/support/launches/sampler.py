@@ -20,4 +20,6 @@ def run(rows):
     sampler(rows, torch.bfloat16, 151_748, 512)
     sampler(rows, torch.float32, 151_748, 0)
     sampler(rows, torch.float32, 49_152, 64)
+    sampler(rows, torch.bfloat16, 32_000, 0)
+    sampler(rows, torch.bfloat16, 2048, 0)
     sampler(rows, torch.bfloat16, 6562, 16, Penalty.EACH)

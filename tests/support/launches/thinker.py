@@ -1,6 +1,7 @@
 import torch
 
 from antiphon import kernels
+from antiphon.kernels.rope import FP8
 
 from . import empty
 
@@ -15,10 +16,12 @@ def thinker(rows, dtype, width, hidden, heads, kv_heads, dim, normed):
     qkv, cells = empty(rows, (heads + 2 * kv_heads) * dim, dtype=dtype), empty(rows, dtype=torch.int64)
     norms = (empty(dim, dtype=dtype), empty(dim, dtype=dtype), 1e-6) if normed else None
     kernels.rope_write(qkv, cells, pages, pages, (empty(rows, dim), empty(rows, dim)) if heads else None, norms)
+    kernels.rope_write(qkv, cells, pages.to(FP8), pages.to(FP8), (empty(rows, dim), empty(rows, dim)), norms)
     kernels.rope_write(qkv[:, heads * dim :], cells, pages, pages, (empty(rows, dim), empty(rows, dim)))
 
 
 def run(rows):
+    thinker(rows, torch.bfloat16, 4096, 11264, 32, 32, 128, normed=False)
     thinker(rows, torch.bfloat16, 960, 2560, 15, 5, 64, normed=False)
     thinker(rows, torch.bfloat16, 4096, 12288, 32, 8, 128, normed=True)
     thinker(rows, torch.bfloat16, 768, 3072, 12, 12, 64, normed=False)

@@ -1,0 +1,1 @@
+"""NVIDIA EasyMagpie: speech from text that is still arriving."""

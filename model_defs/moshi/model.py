@@ -1,0 +1,124 @@
+"""Moshi, and PersonaPlex, which is Moshi with a prompt."""
+
+import logging
+import math
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.mimi.codec import RATE, Mimi
+from antiphon.model_defs.model import Model, Options, Setup
+from antiphon.model_defs.moshi.call import Brief, Call
+from antiphon.model_defs.moshi.config import CODEBOOKS, FRAME_SECONDS, RELEASED, STREAMS, TINY, Config
+from antiphon.model_defs.moshi.networks import Depth, Temporal
+from antiphon.model_defs.moshi.pieces import Pieces
+from antiphon.model_defs.moshi.prompt import bare_rows, prompt_rows
+from antiphon.model_defs.moshi.tick import Tick
+from antiphon.model_defs.moshi.voices import Voices
+from antiphon.model_defs.prefill import Prefill
+from antiphon.model_defs.sampler import Sampling
+from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.weights import Weights, checkpoint_loaders
+from antiphon.scheduler.errors import ContextFull, Unsupported, WeightsError
+from antiphon.scheduler.pages import PAGE_TOKENS, pages_for
+from antiphon.scheduler.session import Kind, Plan, Session
+
+TEXT_SAMPLING = Sampling(temperature=0.7, top_k=25)
+AUDIO_SAMPLING = Sampling(temperature=0.8, top_k=250)
+# NVIDIA's prompt for the role of an assistant, which PersonaPlex was trained with.
+PERSONA = "You are a wise and friendly teacher. Answer questions or provide advice in a clear and engaging way."
+TAG = "<system>"
+
+log = logging.getLogger("antiphon")
+
+_Prompt = tuple[NDArray[np.int64], NDArray[np.float32], Hashable]  # rows, embeddings, and a key
+
+
+class Moshi(Model):
+    kind = Kind.FRAME
+    settings = frozenset({"temperature", "top_k", "top_p", "audio_temperature", "audio_top_k"})
+    sessions: ClassVar[Mapping[str, int]] = {"cpu": 4, "cuda": 64}
+    live_per_core = 2
+    input_rate = output_rate = RATE
+    hub: ClassVar[str] = "kyutai/moshiko-pytorch-bf16"
+    hidden_keys: ClassVar[int] = 0  # of a full window
+
+    def __init__(self, setup: Setup) -> None:
+        source = setup.weights or self.hub
+        if not isinstance(source, str):
+            raise Unsupported("this model is one checkpoint, and has no parts to name: give a hub id or a folder")
+        self.checkpoint = None if source in GENERATED else Checkpoint(source)
+        self.pieces = Pieces(self.checkpoint)
+        log.info("loading Mimi (%s)", source)
+        self.mimi = Mimi(source, setup.memory, hidden_keys=self.hidden_keys)
+        log.info("loading the language model (%s)", source)
+        with reading(source):
+            weights = Weights(
+                source, self.checkpoint and checkpoint_loaders(self.checkpoint), setup.device, setup.precision
+            )
+            self.config = Config.of(weights) if self.checkpoint else TINY if source == "tiny" else RELEASED
+        c = self.config.temporal
+        if len(self.pieces) >= c.vocabulary:
+            raise WeightsError(f"the tokenizer has {len(self.pieces)} pieces, and the model has {c.vocabulary - 1}")
+        self.window = min(setup.limits.context_tokens or c.positions, c.positions) - self.hidden_keys
+        self.kv = c.cache(setup.memory, "thinker's cache", self.window + PAGE_TOKENS - 1, setup.precision.dtype)
+        temporal = Temporal(c, weights, self.kv, self.window)
+        self.tick = Tick(self.mimi, temporal, Depth(self.config, weights), setup.memory)
+        self.prefill = Prefill(temporal.llama, temporal.embed, STREAMS, setup.limits.prefill_tokens)
+        spare = [f"depformer_emb.{step - 1}.*" for step in range(CODEBOOKS, self.config.stored_steps)]
+        for step in range(CODEBOOKS, self.config.stored_steps):
+            spare += [f"depformer_in.{step}.*", f"linears.{step}.*", f"depformer.layers.*.gating.{step}.*"]
+        weights.finish(*spare)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.tick]
+
+    def plan(self, options: Options) -> Plan:
+        rows, embeddings, key = self._prompt(options)
+        if len(rows) + 2 * PAGE_TOKENS > self.window:
+            raise ContextFull(
+                f"the voice and the instructions take {len(rows):,} positions, which leaves no room in a window of "
+                f"{self.window:,} (limit: context_tokens)"
+            )
+        audio = {name: v for name in ("temperature", "top_k") if (v := getattr(options, f"audio_{name}")) is not None}
+        settings = np.array([options.sampling(TEXT_SAMPLING), AUDIO_SAMPLING._replace(**audio)], np.float32)
+        pages = self.kv.session_pages
+        if options.max_seconds is not None:  # the frame that passes it ends the session
+            pages = min(pages, pages_for(len(rows) + math.ceil(options.max_seconds / FRAME_SECONDS)))
+        brief = Brief(rows, embeddings, key, self.window, options.pin_prompt, settings)
+        return self._plan(options, partial(self._converse, brief), {self.kv.pool: pages})
+
+    def _prompt(self, options: Options) -> _Prompt:
+        return bare_rows(self.config.temporal.vocabulary - 1), np.zeros((0, 0), np.float32), None
+
+    async def _converse(self, brief: Brief, s: Session) -> None:
+        await Call(s, self.prefill, self.tick, self.pieces.decoder(), brief).run()
+
+
+class PersonaPlex(Moshi):
+    settings = Moshi.settings | {"voice", "instructions", "pin_prompt"}
+    clones = True
+    hub = "nvidia/personaplex-7b-v1"
+    hidden_keys = 1
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.voices = Voices(self.checkpoint, self.mimi, self.config.temporal.width, setup.device)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.prefill, self.tick]
+
+    def names_voice(self, voice: str) -> bool:
+        return self.voices.names(voice)
+
+    def _prompt(self, options: Options) -> _Prompt:
+        text = PERSONA if options.instructions is None else options.instructions.strip()
+        text = text.removeprefix(TAG).removesuffix(TAG).strip()
+        persona, voice = self.pieces.encode(f"{TAG} {text} {TAG}") if text else [], self.voices.get(options.voice)
+        return prompt_rows(voice, persona, self.config.temporal.vocabulary - 1), voice.embeddings, (voice.key, *persona)
