@@ -28,6 +28,7 @@ class ConvWeight:
     dilation: int
     stride: int
     fold: int = 1  # input steps that it reads as one step, with that many times the channels
+    short: bool = False  # it gets a few steps a call, for which oneDNN would lay the weight out anew each time
 
     @property
     def reach(self) -> int:
@@ -270,7 +271,7 @@ def stream_conv_reference(
     if slope != 1:
         read = F.leaky_relu(read, slope, inplace=skip is None)
     skipped = None if skip is None else window[:, skip : skip + steps]
-    if _onednn_takes(x) and skipped is not None and rows == 1 and slope != 1:
+    if _onednn_takes(x, conv) and skipped is not None and rows == 1 and slope != 1:
         y = skipped  # `read` is a copy, so the sum can go in the window
         torch.ops.mkldnn._convolution_pointwise_.binary(
             _image(y), _image(read), *conv.for_onednn, "add", None, None, [], None
@@ -306,13 +307,17 @@ def window_conv_reference(
     return y if residual is None else y.add_(residual)
 
 
-def _onednn_takes(x: Tensor) -> bool:
-    return _ONEDNN and x.is_cpu and x.dtype == torch.float32
+def _onednn_takes(x: Tensor, conv: ConvWeight) -> bool:
+    return _ONEDNN and x.is_cpu and x.dtype == torch.float32 and not conv.short
 
 
 def _unpadded_conv(x: Tensor, conv: ConvWeight) -> Tensor:
     y: Tensor
-    if _onednn_takes(x):
+    if conv.short:
+        taps = x.unfold(1, conv.reach + 1, 1)[..., :: conv.dilation].transpose(2, 3).flatten(2).contiguous()
+        y = F.linear(taps, conv.weight.permute(0, 2, 3, 1).flatten(1), conv.bias)
+        return y.view(len(x), taps.shape[1] * conv.stride, -1)
+    if _onednn_takes(x, conv):
         y = torch.ops.mkldnn._convolution_pointwise(_image(x), *conv.for_onednn, "none", [], "")
     else:
         y = F.conv2d(_image(x), conv.weight, conv.bias, dilation=(1, conv.dilation))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._triton import jit, next_power_of_2, tl, use_triton
 
-_BLOCK_KEYS = 32
+_BLOCK_KEYS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,21 +23,27 @@ class RingStep:
     span: int  # every new step sees back to the oldest of the last `span` positions. From T to `capacity`
 
     @cached_property
-    def _keys(self) -> Tensor:
-        """[B, span]: the last positions, some of them negative early in a stream."""
-        steps = self.turns.shape[1]
-        return self.starts[:, None] + torch.arange(steps - self.span, steps, device=self.starts.device)
+    def positions(self) -> Tensor:
+        """[B, T]."""
+        return self.starts[:, None] + torch.arange(self.turns.shape[1], device=self.starts.device)
 
     @cached_property
-    def cells(self) -> Tensor:
-        """[B, span], over all slots' rings. A negative position reads position 0, as its own cell may hold anything."""
-        return self.slots[:, None] * self.capacity + self._keys.clamp_min(0) % self.capacity
+    def writes(self) -> tuple[Tensor, Tensor]:
+        """The slots and cells of the new steps."""
+        return self.slots[:, None], self.positions % self.capacity
+
+    @cached_property
+    def held(self) -> Tensor:
+        """[B, capacity]: the position in each cell after the write, or a negative number where there is none yet."""
+        last = self.positions[:, -1:]
+        return last - (last - torch.arange(self.capacity, device=last.device)) % self.capacity
 
     @cached_property
     def mask(self) -> Tensor:
-        """Additive, [B, 1, T, span]."""
-        keys, queries = self._keys[:, None], self._keys[:, -self.turns.shape[1] :, None]
-        return torch.where((keys < 0) | (keys > queries), -torch.inf, 0.0)[:, None]
+        """Additive, [B, 1, T, capacity]."""
+        keys, queries = self.held[:, None], self.positions[..., None]
+        hidden = (keys < 0) | (keys > queries) | (keys <= queries[:, -1:] - self.span)
+        return torch.where(hidden, -torch.inf, 0.0)[:, None]
 
 
 def rotate_pairs(x: Tensor, turns: Tensor) -> Tensor:
@@ -71,16 +77,25 @@ def ring_attention(qkv: Tensor, ring: Tensor, step: RingStep) -> Tensor:
         BLOCK_STEPS=next_power_of_2(steps),
         BLOCK_KEYS=_BLOCK_KEYS,
         BLOCK_DIM=next_power_of_2(dim),
+        num_warps=8,
     )
     return out
 
 
 def ring_attention_reference(qkv: Tensor, ring: Tensor, step: RingStep) -> Tensor:
     q, k = rotate_pairs(qkv[:, :, :2], step.turns[:, :, None, None]).unbind(2)
-    cells = ring.flatten(0, 1)
-    cells[step.cells[:, -qkv.shape[1] :]] = torch.stack((k, qkv[:, :, 2]), 2)
-    keys, values = cells.index_select(0, step.cells.flatten()).unflatten(0, step.cells.shape).permute(2, 0, 3, 1, 4)
-    return F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, step.mask).transpose(1, 2).flatten(2)
+    ring[step.writes] = torch.stack((k, qkv[:, :, 2]), 2)
+    q, rings = q.transpose(1, 2), ring.permute(2, 0, 3, 1, 4)  # [2, S, H, capacity, D]
+    if not ring.is_cpu:
+        keys, values = rings[:, step.slots].masked_fill(step.held[:, None, :, None] < 0, 0)
+        return F.scaled_dot_product_attention(q, keys, values, step.mask).transpose(1, 2).flatten(2)
+    # Row by row reads each ring where it lies. Gathering them takes five times as long as attending.
+    mixed = []
+    for row, (slot, start) in enumerate(zip(step.slots.tolist(), step.starts.tolist(), strict=True)):
+        end = start + qkv.shape[1]
+        keys, values = rings[:, slot : slot + 1, :, :end].unbind()
+        mixed.append(F.scaled_dot_product_attention(q[row : row + 1], keys, values, step.mask[row, None, ..., :end]))
+    return torch.cat(mixed).transpose(1, 2).flatten(2)
 
 
 @jit()
@@ -134,7 +149,7 @@ def _attend_ring(
 
     for base in range(tl.maximum(start + STEPS - span, 0), start, BLOCK_KEYS):
         key = base + tl.arange(0, BLOCK_KEYS)[:, None]
-        source, written = ring + key % CAPACITY * 2 * width + column, (key < start) & in_head
+        source, written = ring + (key % CAPACITY * 2 * width + column), (key < start) & in_head
         old = tl.where(key < start, tl.sum(q * tl.load(source, written, 0.0), 1, keep_dims=True), float("-inf"))
         higher = tl.maximum(peak, tl.max(old))
         shares, fade = tl.exp(old - higher), tl.exp(peak - higher)

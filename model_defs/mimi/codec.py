@@ -61,6 +61,7 @@ class Mimi:
             )
         memory, slot = Memory(0, self._device), torch.zeros(1, dtype=torch.int64, device=self._device)
         encoder, downsample = Stack(self._encoder.layers, memory), Downsampler(self._downsample.conv, memory)
-        pieces = samples.to(self._device, torch.float32)[None, :, None].split(_CLIP_FRAMES * FRAME_SAMPLES, 1)
-        x = self._encoder_transformer.whole(torch.cat([encoder(slot, piece) for piece in pieces], 1))
-        return self._quantiser.encode(downsample(slot, x, slot == 0)[0])
+        with torch.cuda.device_of(slot):  # Triton launches on the thread's current card
+            pieces = samples.to(self._device, torch.float32)[None, :, None].split(_CLIP_FRAMES * FRAME_SAMPLES, 1)
+            x = self._encoder_transformer.whole(torch.cat([encoder(slot, piece) for piece in pieces], 1))
+            return self._quantiser.encode(downsample(slot, x, slot == 0)[0])

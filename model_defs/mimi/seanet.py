@@ -1,6 +1,7 @@
 """The causal convolutions between audio and the transformers' steps, and between those steps and frames."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -56,7 +57,8 @@ def encoder_layers(weights: Weights, config: Config) -> list[Layer]:
         strided = model.affine(f"{3 * stage + 3}.conv.conv", 2 * channels, channels, 2 * stride)
         layers += [*_block(model / (3 * stage + 1), channels), Layer(pack_conv_strided(*strided, stride))]
         channels *= 2
-    return [*layers, Layer(_conv(model / 14, config.width, channels, 3))]
+    layers.append(Layer(_conv(model / 14, config.width, channels, 3)))
+    return [*layers[:-2], *map(_short, layers[-2:])]
 
 
 def decoder_layers(weights: Weights, config: Config) -> list[Layer]:
@@ -66,19 +68,24 @@ def decoder_layers(weights: Weights, config: Config) -> list[Layer]:
         part, channels = model / f"{3 * stage + 2}.convtr.convtr", channels // 2
         weight, bias = part.get("weight", 2 * channels, channels, 2 * stride), part.get("bias", channels)
         layers += [Layer(pack_conv_transpose(weight, bias, stride)), *_block(model / (3 * stage + 3), channels)]
-    return [*layers, Layer(_conv(model / 14, 1, channels, 3))]
+    return [*map(_short, layers[:2]), *layers[2:], Layer(_conv(model / 14, 1, channels, 3))]
 
 
 def downsampling(weights: Weights, config: Config) -> ConvWeight:
     weight = weights.get("downsample.conv.conv.conv.weight", config.width, config.width, 2 * FRAME_STEPS)
-    return pack_conv_strided(weight, None, FRAME_STEPS)
+    return replace(pack_conv_strided(weight, None, FRAME_STEPS), short=True)
 
 
 def upsampling(weights: Weights, config: Config) -> Layer:
     """It is depthwise. As a diagonal it needs no kernel of its own, and adds 1% to the weights."""
     taps = weights.get("upsample.convtr.convtr.convtr.weight", config.width, 1, 2 * FRAME_STEPS)
     diagonal = taps * torch.eye(config.width, device=taps.device)[..., None]
-    return Layer(pack_conv_transpose(diagonal, None, FRAME_STEPS), elu=False)
+    return _short(Layer(pack_conv_transpose(diagonal, None, FRAME_STEPS), elu=False))
+
+
+def _short(layer: Layer) -> Layer:
+    """For those that run at the transformers' rate."""
+    return layer._replace(conv=replace(layer.conv, short=True))
 
 
 def _conv(weights: Weights, *shape: int) -> ConvWeight:

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from antiphon.kernels import Live, pack_conv, pack_conv_transpose, stream_conv, stream_delay
+from antiphon.kernels import Live, pack_conv, pack_conv_strided, pack_conv_transpose, stream_conv, stream_delay
 from antiphon.kernels.conv import pack_snake, window_conv
 
 SLOTS = torch.tensor([3, 1])
@@ -31,6 +33,26 @@ def test_streamed_equals_a_whole_transposed_convolution(cuts, size, stride):
     conv = pack_conv_transpose(weight, bias, stride)
     expected = F.conv_transpose1d(x.mT, weight, bias, stride).mT[:, : 40 * stride]
     torch.testing.assert_close(streamed(x, cuts, conv, torch.zeros(4, conv.reach, 8)), expected)
+
+
+@pytest.mark.parametrize("short", [False, True])
+@pytest.mark.parametrize(("size", "stride"), [(8, 4), (15, 5), (2, 2)])
+def test_streamed_equals_a_whole_strided_convolution(size, stride, short):
+    x, weight, bias = torch.randn(2, 40, 3), torch.randn(8, 3, size), torch.randn(8)
+    conv = replace(pack_conv_strided(weight, bias, stride), short=short)
+    expected = F.conv1d(F.pad(F.elu(x).mT, (size - stride, 0)), weight, bias, stride).mT
+    state = torch.zeros(4, conv.reach, 3 * stride) if conv.reach else None
+    torch.testing.assert_close(streamed(x, [stride, 20, 20 - stride], conv, state, elu=True), expected)
+    with pytest.raises(ValueError, match="whole number of strides"):
+        stream_conv(x[:, 1:], conv, state, SLOTS)
+
+
+def test_a_convolution_without_state_leaves_its_input_alone():
+    x, weight = torch.randn(2, 5, 4), torch.randn(4, 4, 1)
+    expected = F.elu(x) @ weight[..., 0].T + x
+    torch.testing.assert_close(stream_conv(x, pack_conv(weight, None), None, SLOTS, elu=True, residual=x), expected)
+    with pytest.raises(ValueError, match="holds 0 steps"):
+        stream_conv(x, pack_conv(weight.repeat(1, 1, 2), None), None, SLOTS)
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 30])

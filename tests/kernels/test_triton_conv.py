@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from antiphon.kernels import Live, pack_conv, pack_conv_transpose, stream_conv, stream_delay
+from antiphon.kernels import Live, pack_conv, pack_conv_strided, pack_conv_transpose, stream_conv, stream_delay
 from antiphon.kernels.conv import (
     pack_snake,
     stream_conv_reference,
@@ -36,6 +36,8 @@ def make(inputs, outputs, size, dilation=1, stride=1, bias=True, centred=False):
         ((4, 4, 3, 2), 1, 1, {"skip": 0}),
         ((4, 8, 4, 1, 2), 5, 0, {"live": True, "residual": True}),
         ((40, 24, 1), 5, 0, {}),
+        ((1, 64, 7), 40, 0, {}),
+        ((64, 32, 10, 1, 5), 2, 0, {"elu": True}),
     ],
 )
 def test_stream_conv(device, dtype, shape, steps, spare, options):
@@ -63,6 +65,21 @@ def test_stream_conv(device, dtype, shape, steps, spare, options):
     assert ours.dtype == dtype
     torch.testing.assert_close(ours.cpu().float()[REAL], expected[REAL], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
     assert torch.equal(state.cpu().float()[1:], expected_state[1:])
+
+
+@pytest.mark.parametrize(("channels", "size", "stride"), [(24, 10, 5), (32, 1, 1)])
+def test_strided_and_stateless_convolutions(device, channels, size, stride):
+    conv = pack_conv_strided(torch.randn(40, channels, size) * (channels * size) ** -0.5, torch.randn(40), stride)
+    x, residual = torch.randn(len(SLOTS), 35 * stride, channels), torch.randn(len(SLOTS), 35, 40)
+    x[0, 0, 0] = -200
+    state = torch.randn(5, conv.reach, stride * channels) if conv.reach else None
+    on_device, slots = state if state is None else state.to(device, copy=True), torch.tensor(SLOTS)
+    expected = stream_conv_reference(x, conv, state, slots, elu=True, residual=residual)
+    ours = stream_conv(
+        x.to(device), conv.to(device), on_device, slots.to(device), elu=True, residual=residual.to(device)
+    )
+    torch.testing.assert_close(ours.cpu()[REAL], expected[REAL], atol=2e-5, rtol=2e-5)
+    assert state is None or torch.equal(on_device.cpu()[1:], state[1:])
 
 
 def ragged(steps, channels):
