@@ -254,7 +254,7 @@ def _randomised(module, prefix, generator):
                 tensor = noise * tensor[0].numel() ** -0.5
             else:
                 tensor = tensor + noise / 3 if "norm" in name else noise / 3
-        tensors[prefix + name] = tensor.clone()
+        tensors[prefix + name] = tensor.clone(memory_format=torch.contiguous_format)
     return tensors
 
 
