@@ -12,6 +12,8 @@ from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.mimi.config import FRAME_STEPS, STRIDES, Config
 from antiphon.model_defs.weights import Weights
 
+_SHORT = 5  # this many layers next to each transformer take at most 16 steps a frame
+
 
 class Layer(NamedTuple):
     conv: ConvWeight
@@ -58,7 +60,7 @@ def encoder_layers(weights: Weights, config: Config) -> list[Layer]:
         layers += [*_block(model / (3 * stage + 1), channels), Layer(pack_conv_strided(*strided, stride))]
         channels *= 2
     layers.append(Layer(_conv(model / 14, config.width, channels, 3)))
-    return [*layers[:-2], *map(_short, layers[-2:])]
+    return [*layers[:-_SHORT], *map(_short, layers[-_SHORT:])]
 
 
 def decoder_layers(weights: Weights, config: Config) -> list[Layer]:
@@ -68,7 +70,7 @@ def decoder_layers(weights: Weights, config: Config) -> list[Layer]:
         part, channels = model / f"{3 * stage + 2}.convtr.convtr", channels // 2
         weight, bias = part.get("weight", 2 * channels, channels, 2 * stride), part.get("bias", channels)
         layers += [Layer(pack_conv_transpose(weight, bias, stride)), *_block(model / (3 * stage + 3), channels)]
-    return [*map(_short, layers[:2]), *layers[2:], Layer(_conv(model / 14, 1, channels, 3))]
+    return [*map(_short, layers[:_SHORT]), *layers[_SHORT:], Layer(_conv(model / 14, 1, channels, 3))]
 
 
 def downsampling(weights: Weights, config: Config) -> ConvWeight:
@@ -84,7 +86,6 @@ def upsampling(weights: Weights, config: Config) -> Layer:
 
 
 def _short(layer: Layer) -> Layer:
-    """For those that run at the transformers' rate."""
     return layer._replace(conv=replace(layer.conv, short=True))
 
 
