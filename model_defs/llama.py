@@ -150,17 +150,17 @@ def _load_layer(c: LlamaConfig, weights: Weights) -> Layer:
         head_norms = attention.get("q_norm.weight", c.head_dim), attention.get("k_norm.weight", c.head_dim), c.eps
     return Layer(
         weights.get("input_layernorm.weight", c.width),
-        _fused(attention, c.width, c.attention_bias, q_proj=queries, k_proj=keys, v_proj=keys),
-        _fused(attention, queries, c.attention_bias, o_proj=c.width),
+        fused_linear(attention, c.width, c.attention_bias, q_proj=queries, k_proj=keys, v_proj=keys),
+        fused_linear(attention, queries, c.attention_bias, o_proj=c.width),
         weights.get("post_attention_layernorm.weight", c.width),
-        _fused(mlp, c.width, c.mlp_bias, gate_proj=c.mlp_width, up_proj=c.mlp_width),
-        _fused(mlp, c.mlp_width, c.mlp_bias, down_proj=c.width),
+        fused_linear(mlp, c.width, c.mlp_bias, gate_proj=c.mlp_width, up_proj=c.mlp_width),
+        fused_linear(mlp, c.mlp_width, c.mlp_bias, down_proj=c.width),
         c.eps,
         head_norms,
     )
 
 
-def _fused(weights: Weights, inputs: int, biased: bool, **outputs: int) -> Linear:
+def fused_linear(weights: Weights, inputs: int, biased: bool, **outputs: int) -> Linear:
     weight = torch.cat([weights.get(f"{name}.weight", size, inputs) for name, size in outputs.items()])
     bias = torch.cat([weights.get(f"{name}.bias", size) for name, size in outputs.items()]) if biased else None
     return weights.linear(weight, bias)

@@ -25,6 +25,7 @@ class SlotState:
 class Span:
     """Where one step's new tokens go."""
 
+    slots: Tensor  # [B]
     positions: Tensor  # [N]
     cells: Tensor  # [N], page * PAGE_TOKENS + offset
     layout: PageLayout
@@ -54,8 +55,11 @@ class Memory:
         self.caches: list[PagedKV] = []
         self.seeds = self.slot_state(dtype=torch.int64, fill=None)
 
-    def slot_state(self, *shape: int, dtype: torch.dtype = torch.float32, fill: float | None = 0) -> Tensor:
-        values = self.zeros(self.sessions + 1, *shape, dtype=dtype)
+    def slot_state(
+        self, *shape: int, dtype: torch.dtype = torch.float32, fill: float | None = 0, spare: int = 0
+    ) -> Tensor:
+        """`spare` rows follow the last slot, and belong to no session."""
+        values = self.zeros(self.sessions + 1 + spare, *shape, dtype=dtype)
         self.states.append(SlotState(values.fill_(fill) if fill else values, fill))
         return values
 
@@ -128,7 +132,7 @@ class PagedKV:
             rows = torch.searchsorted(starts[1:], tokens, right=True)
             owners, positions = slots[rows], tokens + (before - starts[:-1])[rows]
         self.lengths[slots] = after * (slots != SCRATCH)
-        return Span(positions, self.cells(owners, positions), self._layout(slots, after, starts, counts))
+        return Span(slots, positions, self.cells(owners, positions), self._layout(slots, after, starts, counts))
 
     def cells(self, slots: Tensor, positions: Tensor) -> Tensor:
         return self.table[slots, positions // PAGE_TOKENS].long() * PAGE_TOKENS + positions % PAGE_TOKENS
@@ -144,3 +148,22 @@ class PagedKV:
 
     def _layout(self, slots: Tensor, lengths: Tensor, starts: Tensor, counts: tuple[int, ...]) -> PageLayout:
         return PageLayout(self.table[slots], lengths.int(), starts.int(), counts)
+
+
+class RowPages:
+    """For a transformer over the few steps within one frame. Its keys last for that frame, in a page for each row."""
+
+    def __init__(self, most_rows: int, steps: int, device: torch.device) -> None:
+        self._size = pages_for(steps) * PAGE_TOKENS
+        rows, depths = torch.arange(most_rows + 1), torch.arange(steps)[:, None]
+        self._rows = rows.int().to(device)
+        self._cells = (rows[:-1] * self._size + depths).to(device)
+        self._lengths = (depths + 1).repeat(1, most_rows).int().to(device)
+
+    def allocate(self, like: Tensor, layers: int, heads: int, head_dim: int) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's keys and values, for the rows of `like`."""
+        return [(k, v) for k, v in like.new_zeros(layers, 2, len(like), self._size, heads, head_dim)]
+
+    def span(self, count: int, step: int) -> Span:
+        rows, lengths = self._rows[: count + 1], self._lengths[step, :count]
+        return Span(rows, lengths, self._cells[step, :count], PageLayout(rows[:-1, None], lengths, rows, (1,) * count))

@@ -88,6 +88,8 @@ class Options:
     voice: str | Clip | None = None
     listen_first: int = 0
     pin_prompt: bool = False
+    chunk_frames: int | None = None
+    tools: str | None = None  # as JSON
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None

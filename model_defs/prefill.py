@@ -1,47 +1,57 @@
-"""Reads a prompt of tokens and ready-made embeddings into a thinker's pages."""
+"""Reads a prompt of tokens and ready-made embeddings into a backbone's pages."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from antiphon.model_defs.llama import Llama
+from antiphon.model_defs.memory import PagedKV, Span
 from antiphon.model_defs.stage import Stage
 from antiphon.scheduler.session import Session
 
 EMBEDDING = -1  # in place of a token
 
 
+class Backbone(Protocol):
+    kv: PagedKV
+    width: int
+
+    def __call__(self, x: Tensor, span: Span) -> Tensor: ...
+
+
 class Prefill(Stage):
     """A position's input is its tokens, one for each stream, and then an embedding that EMBEDDING selects."""
 
-    name = "thinker.prefill"
     prefill = True
     packed = True
 
-    def __init__(self, llama: Llama, embed: Callable[[Tensor], Tensor], streams: int, chunk_tokens: int) -> None:
-        self._llama, self._embed = llama, embed
+    def __init__(
+        self, name: str, backbone: Backbone, embed: Callable[[Tensor], Tensor], streams: int, chunk_tokens: int
+    ) -> None:
+        self.name = f"{name}.prefill"
+        self._backbone, self._embed = backbone, embed
         self._streams, self._chunk_tokens = streams, chunk_tokens
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros((5, self._streams + self._llama.width), np.float32), 0)]
+        return [(np.zeros((5, self._streams + self._backbone.width), np.float32), 0)]
 
     def forward(self, slots: Tensor, rows: Tensor, kept: Tensor, *, counts: tuple[int, ...]) -> Tensor:
         tokens, ready = rows[:, : self._streams].long(), rows[:, self._streams :]
         x = self._embed(tokens.clamp_min(0))
-        self._llama.kv.lengths[slots] = kept
-        self._llama(torch.where(tokens[:, :1] == EMBEDDING, ready.to(x.dtype), x), self._llama.kv.append(slots, counts))
+        x, kv = torch.where(tokens[:, :1] == EMBEDDING, ready.to(x.dtype), x), self._backbone.kv
+        kv.lengths[slots] = kept
+        self._backbone(x, kv.append(slots, counts))
         return slots
 
     async def feed(self, s: Session, tokens: NDArray[np.int64], embeddings: NDArray[np.float32], kept: int) -> None:
         """Puts `tokens` [N, streams] after the `kept` that are in the pages. `embeddings` has a row per EMBEDDING."""
-        s.pages[self._llama.kv.pool].grow(kept + len(tokens))
+        s.pages[self._backbone.kv.pool].grow(kept + len(tokens))
         for start in range(0, len(tokens), self._chunk_tokens):
             chunk = tokens[start : start + self._chunk_tokens]
-            rows = np.zeros((len(chunk), self._streams + self._llama.width), np.float32)
+            rows = np.zeros((len(chunk), self._streams + self._backbone.width), np.float32)
             (ready,) = np.nonzero(chunk[:, 0] == EMBEDDING)
             rows[:, : self._streams], rows[ready, self._streams :] = chunk, embeddings[: len(ready)]
             embeddings = embeddings[len(ready) :]

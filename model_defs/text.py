@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn, Self
 
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -21,9 +21,10 @@ class Message(NamedTuple):
     content: str
 
 
-def byte_tokenizer(specials: Iterable[str]) -> Tokenizer:
-    """For generated weights: one token per byte, then the model's special tokens."""
-    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+def byte_tokenizer(specials: Sequence[str], first: bool = False) -> Tokenizer:
+    """For generated weights: one token per byte, and the model's special tokens after them or `first`."""
+    spellings = [*specials] * first + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({spelling: token for token, spelling in enumerate(spellings)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(specials))

@@ -9,7 +9,7 @@ from functools import partial
 from io import BytesIO
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Self
+from typing import Any, Self
 
 import torch
 from safetensors import safe_open
@@ -43,6 +43,10 @@ class Weights:
 
     def get(self, name: str, *shape: int) -> Tensor:
         return self.stored(name, *shape).to(self.device, self.precision.dtype)
+
+    def exact(self, name: str, *shape: int) -> Tensor:
+        """In float32, at every precision."""
+        return self.stored(name, *shape).to(self.device, torch.float32)
 
     def stored(self, name: str, *shape: int) -> Tensor:
         """In the checkpoint's own dtype, and not always on the device yet."""
@@ -106,15 +110,19 @@ def safetensors_loaders(*paths: Path) -> Loaders:
     return loaders
 
 
-def state_dict_loaders(path: Path, data: bytes | None = None) -> Loaders:
+def load_tensors(path: Path, data: bytes | None = None) -> Any:
     """From a file of `torch.save`, or its `data`. One that would run code or build other objects is refused."""
     with reading(path):
         try:
-            state = torch.load(path if data is None else BytesIO(data), "cpu", weights_only=True)
+            return torch.load(path if data is None else BytesIO(data), "cpu", weights_only=True)
         except UnpicklingError as error:
             if is_pointer(path):
                 raise
             raise WeightsError(f"{path} is damaged, or holds objects besides tensors, which are never built") from error
+
+
+def state_dict_loaders(path: Path, data: bytes | None = None) -> Loaders:
+    state = load_tensors(path, data)
     if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
         raise WeightsError(f"{path} is not a plain mapping of names to tensors")
     return {name: tensor.detach for name, tensor in state.items()}

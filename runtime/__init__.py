@@ -14,7 +14,7 @@ from antiphon.scheduler.errors import (
     Unsupported,
     WeightsError,
 )
-from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, SpeechStarted, Text
+from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, SpeechStarted, Text, ToolCall
 from antiphon.scheduler.limits import Limits
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ __all__ = [
     "SpeechStarted",
     "Stats",
     "Text",
+    "ToolCall",
     "Unsupported",
     "WeightsError",
 ]

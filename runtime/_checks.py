@@ -1,5 +1,6 @@
 """Checks of a caller's arguments. Past these, the core trusts its types."""
 
+import json
 import math
 from numbers import Integral, Real
 from typing import Any
@@ -30,6 +31,13 @@ def check_text(name: str, value: object, most: float = math.inf) -> None:
         value.encode()
     except UnicodeEncodeError as error:
         raise InvalidInput(f"{name} is not valid Unicode: it has a lone surrogate at index {error.start}") from None
+
+
+def as_json(name: str, value: object) -> str:
+    try:
+        return json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f"{name} cannot be written as JSON: {error}") from None
 
 
 def check_flag(name: str, value: object) -> None:

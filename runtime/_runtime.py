@@ -6,7 +6,7 @@ import os
 import secrets
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from antiphon._audio.clips import read_clip
-from antiphon._checks import check_flag, check_number, check_text
+from antiphon._checks import as_json, check_flag, check_number, check_text
 from antiphon._devices import check_backends, choose_device, choose_precision, room_for_pages
 from antiphon._engine import Engine
 from antiphon._process import dismiss_workers, keep_freed_memory
@@ -108,6 +108,8 @@ class Runtime:
         live: bool = False,
         listen_first: int = 0,
         pin_prompt: bool = False,
+        chunk_frames: int | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         seed: int | None = None,
         max_seconds: float | None = None,
         temperature: float | None = None,
@@ -130,6 +132,8 @@ class Runtime:
             voice=None if voice is None else self._voice(voice),
             listen_first=listen_first,
             pin_prompt=pin_prompt,
+            chunk_frames=chunk_frames,
+            tools=None if tools is None else as_json("tools", tools),
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
@@ -205,12 +209,13 @@ class Runtime:
     def _checked(self, options: Options) -> Options:
         for name in ("audio", "live", "pin_prompt"):
             check_flag(name, getattr(options, name))
-        for name in ("text", "instructions"):
+        for name in ("text", "instructions", "tools"):
             if (text := getattr(options, name)) is not None:
                 check_text(name, text, self._limits.input_characters)
         ranges: dict[str, dict[str, Any]] = {
             "seed": {"whole": True, "most": 2**63 - 1},
             "listen_first": {"whole": True, "most": 3600},
+            "chunk_frames": {"whole": True, "least": 1, "most": 250},
             "max_seconds": {"above": True, "most": 10**9},
             "temperature": {"most": 100},
             "top_k": {"whole": True, "most": 10**7},

@@ -16,9 +16,9 @@ from typing import Any, Literal, Self
 from numpy.typing import NDArray
 
 from antiphon._audio.intake import Intake
-from antiphon._checks import check_number, check_text
+from antiphon._checks import as_json, check_number, check_text
 from antiphon._engine import Engine
-from antiphon.scheduler.errors import Unsupported
+from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Done, Event, Reason
 from antiphon.scheduler.session import Kind, Plan
 
@@ -88,6 +88,17 @@ class Session:
                 with self._engine.changing(core):
                     core.input.check_open()
                     core.put(samples, time.monotonic())
+
+    def reply(self, call_id: str, result: object) -> None:
+        """Answers a `ToolCall` with anything that JSON can hold. It reaches the model after the audio sent before it."""
+        core, piece = self._core, as_json("the result", [call_id, result])
+        with self._sending, self._engine.changing(core):
+            core.input.check_open()
+            if not isinstance(call_id, str) or call_id not in core.tool_calls:
+                raise InvalidInput(f"no tool call with the id {call_id!r} is waiting for a reply")
+            core.input.check_room(characters=len(piece))
+            core.tool_calls.remove(call_id)
+            core.put(piece, time.monotonic())
 
     def commit(self) -> None:
         """Ends the user's turn, or a speech model's utterance. Does nothing if nothing was sent since the last."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +59,15 @@ class Heard(Event):
 @dataclass(slots=True)
 class SpeechStarted(Event):
     """Live sessions only: the caller began to speak, so playback should stop."""
+
+
+@dataclass(slots=True)
+class ToolCall(Event):
+    """The model asks for one of the session's tools. `Session.reply` takes this id."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from types import coroutine
 from typing import Any
 
 from antiphon.scheduler.errors import AntiphonError
-from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, Samples, Text
+from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, Samples, Text, ToolCall
 from antiphon.scheduler.inputs import InputQueue, Piece, Request
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.outputs import OutputBuffer
@@ -58,6 +58,7 @@ class Session:
         self.deadline = 0.0  # when its playback needs more audio
         self.paused = 0  # tasks that wait for room in its output buffer
         self.stalled_samples = 0  # taken in while paused, since the caller last read
+        self.tool_calls: set[str] = set()  # that have had no reply
         self.parked: dict[Task, Condition] = {}
         self._dry_at = 0.0
         self._max_seconds = plan.max_seconds or math.inf
@@ -238,6 +239,9 @@ class Session:
         size = 0
         if isinstance(event, Text | Heard):
             await self._room_for(size := len(event.text.encode()))
+        elif isinstance(event, ToolCall):
+            await self._room_for(0)
+            self.tool_calls.add(event.id)
         else:
             await self.until(self.output.fits_control)
         self.output.push(event, self.running.request, size)

@@ -34,7 +34,7 @@ class Call:
         self._answered: Request | None = None  # the latest to have had a response before its commit
 
     async def run(self, listen_first: int) -> None:
-        s, feed, self._forced = self._s, self._feed, listen_first
+        feed, self._forced = self._feed, listen_first
         await self._context.open()
         while await self._input():
             if feed.marks:

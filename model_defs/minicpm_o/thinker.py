@@ -41,7 +41,9 @@ class Thinker(Stage):
         self._history = memory.slot_state(PENALTY_WINDOW, dtype=torch.int32, fill=-1)
         self._settings = memory.slot_state(len(Sampling._fields))
         self._heard, self._memory = heard, memory
-        self.read = Prefill(self.llama, lambda tokens: self.embed(tokens[:, 0]), 1, setup.limits.prefill_tokens)
+        self.read = Prefill(
+            "thinker", self.llama, lambda tokens: self.embed(tokens[:, 0]), 1, setup.limits.prefill_tokens
+        )
         self.slide = _Slide(self)
         self.step = Step("thinker", self._state[:, Field.STOPPED], self._advance)
 

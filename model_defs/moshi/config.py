@@ -10,7 +10,6 @@ from antiphon.model_defs.weights import Weights
 CODEBOOKS = 8  # for each side
 CODES = 2048  # in a codebook. The next is its start token
 STREAMS = 1 + 2 * CODEBOOKS  # text, the model's codes, and the user's
-FRAME_SECONDS = 0.08
 _EPS = 1e-8
 
 

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.frames import FRAME_SECONDS
 from antiphon.model_defs.mimi.codec import RATE, Mimi
 from antiphon.model_defs.model import Model, Options, Setup
 from antiphon.model_defs.moshi.call import Brief, Call
-from antiphon.model_defs.moshi.config import CODEBOOKS, FRAME_SECONDS, RELEASED, STREAMS, TINY, Config
+from antiphon.model_defs.moshi.config import CODEBOOKS, RELEASED, STREAMS, TINY, Config
 from antiphon.model_defs.moshi.networks import Depth, Temporal
 from antiphon.model_defs.moshi.pieces import Pieces
 from antiphon.model_defs.moshi.prompt import bare_rows, prompt_rows
@@ -68,7 +69,7 @@ class Moshi(Model):
         self.kv = c.cache(setup.memory, "thinker's cache", self.window + PAGE_TOKENS - 1, setup.precision.dtype)
         temporal = Temporal(c, weights, self.kv, self.window)
         self.tick = Tick(self.mimi, temporal, Depth(self.config, weights), setup.memory)
-        self.prefill = Prefill(temporal.llama, temporal.embed, STREAMS, setup.limits.prefill_tokens)
+        self.prefill = Prefill("thinker", temporal.llama, temporal.embed, STREAMS, setup.limits.prefill_tokens)
         spare = [f"depformer_emb.{step - 1}.*" for step in range(CODEBOOKS, self.config.stored_steps)]
         for step in range(CODEBOOKS, self.config.stored_steps):
             spare += [f"depformer_in.{step}.*", f"linears.{step}.*", f"depformer.layers.*.gating.{step}.*"]

@@ -5,12 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from antiphon.kernels import PageLayout
 from antiphon.model_defs.llama import Layer, Llama, LlamaConfig
-from antiphon.model_defs.memory import PagedKV, Span
+from antiphon.model_defs.memory import PagedKV, RowPages
 from antiphon.model_defs.moshi.config import CODEBOOKS, CODES, STREAMS, Config
 from antiphon.model_defs.weights import Weights
-from antiphon.scheduler.pages import PAGE_TOKENS
 
 MOST_ROWS = 512
 
@@ -31,7 +29,7 @@ class Temporal:
 
 
 class Depth:
-    """Each step has weights of its own. Its keys last for one frame, in a page for each row of the batch."""
+    """Each step has weights of its own."""
 
     def __init__(self, config: Config, weights: Weights) -> None:
         c, outer, steps = config.depth, config.temporal, range(CODEBOOKS)
@@ -42,24 +40,17 @@ class Depth:
         self._tables = [weights.get("depformer_text_emb.weight", outer.vocabulary, c.width)]
         self._tables += [weights.get(f"depformer_emb.{step}.weight", CODES + 1, c.width) for step in steps[:-1]]
         self.heads = [weights.linear(weights.get(f"linears.{step}.weight", CODES, c.width)) for step in steps]
-        self._page = (PAGE_TOKENS, c.heads, c.head_dim)
-
-        rows, depths = torch.arange(MOST_ROWS + 1), torch.arange(CODEBOOKS)[:, None]
-        self._rows = rows.int().to(weights.device)
-        self._cells = (rows[:-1] * PAGE_TOKENS + depths).to(weights.device)
-        self._lengths = (depths + 1).repeat(1, MOST_ROWS).int().to(weights.device)
+        self._pages, self._c = RowPages(MOST_ROWS, CODEBOOKS, weights.device), c
 
     def __call__(self, hidden: Tensor, token: Tensor, choose: Callable[[int, Tensor], Tensor]) -> list[Tensor]:
         """The codes that follow a text token. `choose(step, logits)` gives each."""
         count, codes = len(hidden), []
-        cache = hidden.new_zeros(len(self._steps[0]), 2, count, *self._page)
+        cache = self._pages.allocate(hidden, self._c.layers, self._c.heads, self._c.head_dim)
         inputs = self._inputs(hidden).view(count, CODEBOOKS, -1).transpose(0, 1).contiguous()
         for step, layers in enumerate(self._steps):
-            rows, lengths = self._rows[: count + 1], self._lengths[step, :count]
-            span = Span(lengths, self._cells[step, :count], PageLayout(rows[:-1, None], lengths, rows, (1,) * count))
-            x, residual = inputs[step], self._tables[step][token]
-            for layer, (keys, values) in zip(layers, cache, strict=True):
-                x, residual = layer(x, residual, (keys, values), span)
+            x, residual, span = inputs[step], self._tables[step][token], self._pages.span(count, step)
+            for layer, pages in zip(layers, cache, strict=True):
+                x, residual = layer(x, residual, pages, span)
             codes.append(token := choose(step, self.heads[step](x + residual)))
         return codes
 

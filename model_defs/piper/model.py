@@ -22,7 +22,7 @@ class Piper(Model):
 
     def __init__(self, setup: Setup) -> None:
         parts = {"voice": setup.weights} if isinstance(setup.weights, str) else setup.weights or {}
-        if unknown := parts.keys() - {"text", "voice"}:
+        if unknown := parts.keys() - {"voice"}:
             raise Unsupported(f"piper has no part named {min(unknown)!r}: its one part is voice")
         self.voices = Catalog(parts.get("voice", HUB_VOICES), setup)
         self.output_rate = self.voices.get(None).rate

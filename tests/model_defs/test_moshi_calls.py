@@ -34,7 +34,6 @@ import antiphon
 from antiphon import Audio, ResponseEnd
 from antiphon._cli import main
 from antiphon.model_defs.model import Options
-from antiphon.model_defs.moshi import call
 from antiphon.profiling.memory_bound import admitted
 
 SHORT = {"instructions": "Hi"}
@@ -159,7 +158,7 @@ def test_a_commit_pads_its_frame_and_ends_a_response(runtime):
 def test_a_live_caller_that_stalls_hears_the_model_finish(runtime, monkeypatch):
     words = iter(["One", " two", "", " three"])
     monkeypatch.setattr(runtime._model.pieces, "decoder", lambda: lambda _: next(words, ""))
-    monkeypatch.setattr(call, "PAUSE_FRAMES", 3)
+    monkeypatch.setattr("antiphon.model_defs.frames.PAUSE_FRAMES", 3)
     with runtime.open(live=True, **SHORT) as session:
         send(session, [frames(1)])
         texts = "".join(read(session, Audio).text for _ in range(4 + 3))

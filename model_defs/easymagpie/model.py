@@ -1,0 +1,92 @@
+"""Loads a converted checkpoint, and plans each session."""
+
+import logging
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.easymagpie.codec import Codec
+from antiphon.model_defs.easymagpie.config import LIKELY, TINY, Config
+from antiphon.model_defs.easymagpie.reading import LONGEST_UTTERANCE, Parts, Reading
+from antiphon.model_defs.easymagpie.talker import Talker
+from antiphon.model_defs.easymagpie.voices import Voice, Voices
+from antiphon.model_defs.easymagpie.words import Words
+from antiphon.model_defs.model import Model, Options, Setup
+from antiphon.model_defs.prefill import Prefill
+from antiphon.model_defs.sampler import Sampling
+from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.text import byte_tokenizer, plain_tokenizer
+from antiphon.model_defs.weights import Weights, checkpoint_loaders
+from antiphon.scheduler.errors import ContextFull, WeightsError
+from antiphon.scheduler.pages import pages_for
+from antiphon.scheduler.session import Kind, Plan, Session
+
+SAMPLING = Sampling(temperature=0.7, top_k=80)
+CHUNK_FRAMES = 8
+CONTEXT_TOKENS = 2048
+
+log = logging.getLogger("antiphon")
+
+
+class EasyMagpie(Model):
+    kind = Kind.SPEECH
+    settings = frozenset({"text", "voice", "chunk_frames", "temperature", "top_k", "top_p"})
+    sessions: ClassVar[Mapping[str, int]] = {"cpu": 16, "cuda": 64}
+    live_per_core = 2
+
+    def __init__(self, setup: Setup) -> None:
+        source, folder, loaders = setup.weights, None, None
+        if source in GENERATED:
+            assert isinstance(source, str)
+            c, tokenizer = TINY if source == "tiny" else LIKELY, byte_tokenizer([])
+        elif isinstance(source, str) and (folder := (checkpoint := Checkpoint(source)).folder):
+            with reading(f"config.json of {source}"):
+                c = Config.from_json(checkpoint.json("config.json"))
+            with reading(path := checkpoint.file("tokenizer.json")):
+                tokenizer = Tokenizer.from_file(str(path))
+            with reading(source):
+                loaders = checkpoint_loaders(checkpoint)
+        else:
+            raise WeightsError("easymagpie has no public checkpoint: give as weights a folder from NVIDIA's converter")
+        if tokenizer.get_vocab_size() > c.texts:
+            raise WeightsError(f"the tokenizer has {tokenizer.get_vocab_size()} tokens, and the model has {c.texts}")
+        log.info("loading the talker and the codec (%s)", source)
+        weights = Weights(source, loaders, setup.device, setup.precision)
+        self._context = setup.limits.context_tokens or CONTEXT_TOKENS
+        talker = Talker(c, weights, setup, self._context)
+        task = np.zeros((min(c.tasks, 1), c.backbone.width), np.float32)
+        if c.tasks:
+            task[0] = weights.stored("task_embedding.weight", c.tasks, c.backbone.width)[0].float()
+        weights.finish("decoder.embeddings.weight")
+        prefill = Prefill("talker", talker.lead.backbone, talker.lead.embed, 1, setup.limits.prefill_tokens)
+        self.parts = Parts(c, prefill, talker, Codec(source, setup, c.codebooks, c.codes))
+        self.voices = Voices(folder and folder / "speaker_embeddings", tokenizer, task)
+        self.output_rate = self.parts.codec.rate
+        self._plain = plain_tokenizer(tokenizer)
+
+    @property
+    def stages(self) -> list[Stage]:
+        parts, lead = self.parts, self.parts.talker.lead
+        return [parts.prefill, lead.backbone.snapshots, lead, parts.talker, parts.codec]
+
+    def plan(self, options: Options) -> Plan:
+        c, voice, context = self.parts.config, self.voices.get(options.voice_name), self._context
+        if (least := len(voice.tokens) + LONGEST_UTTERANCE) > context:
+            raise ContextFull(f"this voice needs a context of {least}, and it has {context} (limit: context_tokens)")
+        if options.max_seconds is not None:
+            rows = math.ceil(options.max_seconds * self.output_rate / self.parts.codec.hop / c.stack)
+            context = min(context, least + c.speech_delay + rows)
+        settings = np.array(options.sampling(SAMPLING), np.float32)
+        converse = partial(self._converse, voice, settings, options.chunk_frames or CHUNK_FRAMES)
+        return self._plan(options, converse, {self.parts.talker.lead.backbone.kv.pool: pages_for(context)})
+
+    async def _converse(self, voice: Voice, settings: NDArray[np.float32], cadence: int, s: Session) -> None:
+        while request := await s.request():
+            await s.respond(request, Reading(s, self.parts, Words(self._plain), voice, settings, cadence).run(request))
+            s.pages[self.parts.talker.lead.backbone.kv.pool].trim(0)

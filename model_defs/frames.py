@@ -1,0 +1,72 @@
+"""The session of a frame model: a frame out for each frame in."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from antiphon.scheduler.events import Samples, Text
+from antiphon.scheduler.inputs import Piece, Request
+from antiphon.scheduler.session import Session
+
+FRAME_SECONDS = 0.08
+
+# A live caller that stalls while the model is speaking is given silence, until the model has finished.
+STALL_SECONDS = 0.5
+PAUSE_FRAMES = 25  # without text, after which it has finished
+MOST_SUPPLIED_FRAMES = 750
+
+
+class FrameCall(ABC):
+    def __init__(self, s: Session, output_rate: int) -> None:
+        self._s, self._output_rate = s, output_rate
+        self._frame_samples = round(s.input.rate * FRAME_SECONDS)
+        self._partial: Samples = np.zeros(0, np.float32)
+        self._quiet = PAUSE_FRAMES  # since its last text
+        self._begun = False  # its text
+
+    @abstractmethod
+    async def _answer(self, samples: Samples) -> tuple[Samples, str]:
+        """The model's next frame, and any text of it."""
+
+    def _note(self, reply: str) -> None:
+        """A tool's reply, at its place in the audio."""
+        raise AssertionError("a model without tools is sent no replies")
+
+    async def _converse(self) -> None:
+        while request := await self._s.request():
+            await self._s.accompany(request, self._follow(request))
+
+    async def _follow(self, request: Request) -> None:
+        while (piece := await self._receive(request)) is not None:
+            if isinstance(piece, str):
+                self._note(piece)
+                continue
+            self._partial = np.concatenate([self._partial, piece])
+            while len(self._partial) >= self._frame_samples:
+                await self._frame()
+        if len(self._partial):
+            await self._frame()
+
+    async def _receive(self, request: Request) -> Piece | None:
+        s, due = self._s, self._s.now + STALL_SECONDS
+        for _ in range(MOST_SUPPLIED_FRAMES * s.live):
+            if self._quiet >= PAUSE_FRAMES:
+                break
+            await s.until_at_most(due, lambda: request.pieces or request.committed)
+            if request.pieces or request.committed:
+                break
+            await self._frame()
+            due = s.deadline - 2 * FRAME_SECONDS
+        return await s.receive(request)
+
+    async def _frame(self) -> None:
+        """Answers the next frame, with silence for whatever of it has not come."""
+        samples, self._partial = self._partial[: self._frame_samples], self._partial[self._frame_samples :]
+        if len(samples) < self._frame_samples:
+            samples = np.pad(samples, (0, self._frame_samples - len(samples)))
+        speech, text = await self._answer(samples)
+        self._quiet = 0 if text else self._quiet + 1
+        if text := text if self._begun else text.lstrip():
+            self._begun = True
+            await self._s.emit(Text(text))
+        await self._s.speak(speech, self._output_rate)

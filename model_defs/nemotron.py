@@ -1,0 +1,181 @@
+"""Nemotron-H: each layer is a norm and one mixer, which is Mamba-2, attention, an MLP or a mixture of experts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from antiphon.kernels import paged_attention, rms_norm, rope_write
+from antiphon.kernels.mamba import MambaWeights, Rows, mamba
+from antiphon.model_defs.llama import fused_linear
+from antiphon.model_defs.memory import PagedKV, Span
+from antiphon.model_defs.model import Setup
+from antiphon.model_defs.snapshots import SNAPSHOTS, Snapshots
+from antiphon.model_defs.weights import Weights
+from antiphon.scheduler.errors import Unsupported
+
+Mixer = Callable[[Tensor, Span], Tensor]
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "relu2": lambda x: x.relu_().square_()}
+_LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
+_KNOWN: dict[str, object] = {
+    **dict.fromkeys(("attention_bias", "mlp_bias", "use_bias", "mamba_proj_bias"), False),
+    **dict.fromkeys(("sliding_window", "moe_latent_size", "quantization_config")),
+    "mamba_hidden_act": "silu",
+    "use_conv_bias": True,
+    "n_group": 1,
+    "norm_topk_prob": True,
+}
+
+
+@dataclass(frozen=True)
+class NemotronConfig:
+    pattern: str  # M for Mamba, * for attention, - for an MLP, E for experts
+    width: int
+    mamba_heads: int
+    mamba_head_dim: int
+    state_size: int
+    groups: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    activation: str
+    mlp_width: int = 0
+    experts: int = 0
+    chosen_experts: int = 0
+    expert_width: int = 0
+    shared_width: int = 0
+    expert_scale: float = 1.0
+    taps: int = 4
+    eps: float = 1e-5
+
+    @classmethod
+    def from_json(cls, config: dict[str, Any]) -> Self:
+        for key, known in (_KNOWN | {"model_type": "nemotron_h"}).items():
+            if config.get(key, known) != known:
+                raise Unsupported(f"the backbone's {key} is not supported: {config[key]!r}")
+        pattern = config.get("hybrid_override_pattern") or "".join(_LETTERS[k] for k in config["layers_block_type"])
+        if set(pattern) - set("M*-E") or not {"M", "*"} <= set(pattern):
+            raise Unsupported(f"the backbone's pattern is not supported: {pattern!r}")
+        if config["mlp_hidden_act"] not in _ACTIVATIONS:
+            raise Unsupported(f"the backbone's mlp_hidden_act is not supported: {config['mlp_hidden_act']!r}")
+        keys = "n_routed_experts num_experts_per_tok moe_intermediate_size moe_shared_expert_intermediate_size"
+        experts = [config[key] if "E" in pattern else 0 for key in keys.split()]
+        return cls(
+            pattern,
+            *(config[key] for key in ("hidden_size", "mamba_num_heads", "mamba_head_dim", "ssm_state_size")),
+            config.get("n_groups") or config["mamba_num_groups"],
+            config["num_attention_heads"],
+            config["num_key_value_heads"],
+            config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
+            config["mlp_hidden_act"],
+            config["intermediate_size"] if "-" in pattern else 0,
+            *experts,
+            config.get("routed_scaling_factor", 1.0),
+            config["conv_kernel"],
+            config["layer_norm_epsilon"],
+        )
+
+    @property
+    def inner(self) -> int:
+        return self.mamba_heads * self.mamba_head_dim
+
+    @property
+    def channels(self) -> int:
+        """Of Mamba's convolution."""
+        return self.inner + 2 * self.groups * self.state_size
+
+
+class Nemotron:
+    """Embeddings in, normed hidden states out. Mamba's state cannot be rolled back: a sequence can only start again."""
+
+    def __init__(self, c: NemotronConfig, weights: Weights, setup: Setup, name: str, tokens: int) -> None:
+        memory, dtype, mambas = setup.memory, setup.precision.dtype, c.pattern.count("M")
+        shape: dict[str, Any] = {"layers": c.pattern.count("*"), "heads": c.kv_heads, "head_dim": c.head_dim}
+        self.kv = PagedKV(memory, f"{name}'s cache", **shape, tokens=tokens, dtype=dtype)
+        tails = memory.slot_state(mambas, c.taps - 1, c.channels, dtype=dtype, fill=None, spare=SNAPSHOTS)
+        state = memory.slot_state(mambas, c.mamba_heads, c.mamba_head_dim, c.state_size, fill=None, spare=SNAPSHOTS)
+        self.snapshots = Snapshots(f"{name}.snapshot", self.kv.pool, [tails, state])
+        self.width, self._eps = c.width, c.eps
+        self._layers: list[tuple[Tensor, Mixer]] = []
+        for index, letter in enumerate(c.pattern):
+            own, nth = weights / "layers" / index / "mixer", c.pattern[:index].count(letter)
+            if letter == "M":
+                mixer = _mamba(c, own, tails[:, nth], state[:, nth])
+            else:
+                mixer = _attention(c, own, self.kv, nth) if letter == "*" else (_mlp if letter == "-" else _moe)(c, own)
+            self._layers.append((weights.get(f"layers.{index}.norm.weight", c.width), mixer))
+        self._norm = weights.get("norm_f.weight", c.width)
+
+    def __call__(self, x: Tensor, span: Span) -> Tensor:
+        residual = None
+        for norm, mixer in self._layers:
+            x, residual = rms_norm(x, norm, self._eps, residual)
+            x = mixer(x, span)
+        return rms_norm(x, self._norm, self._eps, residual)[0]
+
+
+def _mamba(c: NemotronConfig, weights: Weights, tails: Tensor, state: Tensor) -> Mixer:
+    before = fused_linear(weights, c.width, False, in_proj=c.inner + c.channels + c.mamba_heads)
+    after = fused_linear(weights, c.inner, False, out_proj=c.width)
+    exact = MambaWeights(
+        weights.exact("conv1d.weight", c.channels, 1, c.taps)[:, 0].T.contiguous(),
+        weights.exact("conv1d.bias", c.channels),
+        -weights.exact("A_log", c.mamba_heads).exp(),
+        weights.exact("dt_bias", c.mamba_heads),
+        weights.exact("D", c.mamba_heads),
+        weights.exact("norm.weight", c.inner),
+        c.groups,
+        c.eps,
+    )
+
+    def mix(x: Tensor, span: Span) -> Tensor:
+        rows = Rows(span.slots, span.layout.starts, span.positions, span.layout.queries)
+        return after(mamba(before(x), exact, tails, state, rows))
+
+    return mix
+
+
+def _attention(c: NemotronConfig, weights: Weights, kv: PagedKV, nth: int) -> Mixer:
+    """With no encoding of position."""
+    queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    qkv = fused_linear(weights, c.width, False, q_proj=queries, k_proj=keys, v_proj=keys)
+    out = fused_linear(weights, queries, False, o_proj=c.width)
+
+    def mix(x: Tensor, span: Span) -> Tensor:
+        pages = kv.layers[nth]
+        return out(paged_attention(rope_write(qkv(x), span.cells, *pages), *pages, span.layout).flatten(1))
+
+    return mix
+
+
+def _mlp(c: NemotronConfig, weights: Weights) -> Mixer:
+    up = fused_linear(weights, c.width, False, up_proj=c.mlp_width)
+    down = fused_linear(weights, c.mlp_width, False, down_proj=c.width)
+    return lambda x, _: down(_ACTIVATIONS[c.activation](up(x)))
+
+
+def _moe(c: NemotronConfig, weights: Weights) -> Mixer:
+    """Every expert runs, and those not chosen are weighed at zero. Shapes are static, and the cost is in reading the
+    weights, which a batch of a few rows would do for nearly every expert anyway.
+    """
+    widths = {f"experts.{index}": c.expert_width for index in range(c.experts)} | {"shared_experts": c.shared_width}
+    up = fused_linear(weights, c.width, False, **{f"{name}.up_proj": width for name, width in widths.items()})
+    downs = [weights.get(f"{name}.down_proj.weight", c.width, width) for name, width in widths.items()]
+    down = weights.linear(torch.cat(downs, 1))
+    router = weights.exact("gate.weight", c.experts, c.width)
+    nudge = weights.exact("gate.e_score_correction_bias", c.experts)
+
+    def mix(x: Tensor, _: Span) -> Tensor:
+        scores = F.linear(x.float(), router).sigmoid_()
+        chosen = (scores + nudge).topk(c.chosen_experts, sorted=False).indices
+        shares = F.normalize(scores.gather(1, chosen), p=1, eps=1e-20) * c.expert_scale
+        shares = torch.zeros_like(scores).scatter_(1, chosen, shares)
+        hidden = _ACTIVATIONS[c.activation](up(x))
+        hidden[:, : c.experts * c.expert_width].unflatten(1, (c.experts, -1)).mul_(shares[..., None])
+        return down(hidden)
+
+    return mix

@@ -1,0 +1,88 @@
+"""One session: its two prompts, its frames, and its tool calls."""
+
+import json
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from antiphon.model_defs.frames import FrameCall
+from antiphon.model_defs.prefill import Prefill
+from antiphon.model_defs.text import stream_decoder
+from antiphon.model_defs.voicechat.talker import PROMPT_ROWS
+from antiphon.model_defs.voicechat.tick import Tick
+from antiphon.model_defs.voicechat.tools import ToolChannel
+from antiphon.scheduler.events import Samples
+from antiphon.scheduler.session import Session
+
+MOST_CALL_TOKENS = 750  # a minute of them: a call that is still open then is dropped
+
+
+class Marks(NamedTuple):
+    bos: int
+    eos: int
+    pad: int
+    call_start: int
+    call_end: int
+
+
+@dataclass(frozen=True)
+class Parts:
+    prefill: Prefill
+    tick: Tick
+    tokenizer: Tokenizer
+    plain: Tokenizer  # for what users and their tools write
+    marks: Marks
+
+
+class Call(FrameCall):
+    def __init__(self, s: Session, parts: Parts, prompt: tuple[int, ...], tools: set[str]) -> None:
+        super().__init__(s, parts.tick.codec.rate)
+        self._parts, self._prompt = parts, prompt
+        self._decode, self._tools = stream_decoder(parts.tokenizer), ToolChannel(tools) if tools else None
+        self._last = np.full(2, parts.marks.pad, np.int64)
+        self._frames = 0
+        self._span: list[int] | None = None  # the tool call that is being written
+        self._forced: deque[int] = deque()
+
+    async def run(self) -> None:
+        s, tick, prompt = self._s, self._parts.tick, self._prompt
+        read = partial(self._parts.prefill.feed, s, np.array(prompt)[:, None], np.zeros((0, 1), np.float32), 0)
+        await tick.thinker.backbone.snapshots.begin(s, prompt, len(prompt), read)
+        if not (pages := s.pages[tick.talker.kv.pool]).adopt("voice"):
+            pages.grow(PROMPT_ROWS)
+            await s.call(tick.talker.prompt)
+            pages.share("voice", PROMPT_ROWS)
+        await self._converse()
+
+    async def _answer(self, samples: Samples) -> tuple[Samples, str]:
+        s, tick, position = self._s, self._parts.tick, len(self._prompt) + self._frames
+        s.pages[tick.thinker.backbone.kv.pool].grow(position + 1)
+        s.pages[tick.talker.kv.pool].grow(PROMPT_ROWS + self._frames + 1)
+        if self._forced:
+            self._last[1] = self._forced.popleft()
+        speech, self._last = await s.call(tick, samples, self._last, position, self._frames)
+        self._frames += 1
+        text, function = self._last.tolist()
+        if self._tools and not self._forced:  # under a reply, the head's own tokens are not calls
+            await self._follow_call(self._tools, function)
+        marks = self._parts.marks
+        return speech, " " * (text == marks.bos) if text in marks else self._decode(text)
+
+    async def _follow_call(self, tools: ToolChannel, token: int) -> None:
+        marks, span = self._parts.marks, self._span
+        if token == marks.call_start:
+            self._span = []
+        elif span is not None and token == marks.call_end:
+            self._span = None
+            for call in tools.calls(self._parts.tokenizer.decode(span, skip_special_tokens=False)):
+                await self._s.emit(call)
+        elif span is not None and token != marks.pad:
+            self._span = [*span, token] if len(span) < MOST_CALL_TOKENS else None
+
+    def _note(self, reply: str) -> None:
+        assert self._tools
+        self._forced += self._parts.plain.encode(self._tools.reply(*json.loads(reply)), add_special_tokens=False).ids

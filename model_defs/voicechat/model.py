@@ -1,0 +1,121 @@
+"""Loads the parts, and plans each session."""
+
+import logging
+import math
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from tokenizers import Tokenizer
+
+from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.frames import FRAME_SECONDS
+from antiphon.model_defs.model import Model, Options, Setup
+from antiphon.model_defs.prefill import Prefill
+from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.text import byte_tokenizer, plain_tokenizer
+from antiphon.model_defs.voicechat import codec, config, perception, talker, thinker
+from antiphon.model_defs.voicechat.call import Call, Marks, Parts
+from antiphon.model_defs.voicechat.tick import Tick
+from antiphon.model_defs.voicechat.tools import parse_tools, with_tools
+from antiphon.model_defs.weights import Loaders, Weights, checkpoint_loaders
+from antiphon.scheduler.errors import ContextFull, Unsupported, WeightsError
+from antiphon.scheduler.pages import pages_for
+from antiphon.scheduler.session import Kind, Plan, Session
+
+HUB = "nvidia/NVIDIA-NemotronLabs-VoiceChat-11B"
+INSTRUCTIONS = "You are NVIDIA Voice Chat, an AI voice assistant. Speak as in conversation, and do not repeat yourself."
+CONTEXT_TOKENS = 8192
+UNUSED = ("stt_model.rnnt_*", *perception.UNUSED, *talker.UNUSED, *codec.UNUSED)  # RNN-T transcribes the user
+
+_MARKS = ("<s>", "</s>", "<SPECIAL_12>", "<SPECIAL_20>", "<SPECIAL_21>")
+
+log = logging.getLogger("antiphon")
+
+
+class Sizes(NamedTuple):
+    perception: config.PerceptionConfig
+    thinker: thinker.ThinkerConfig
+    talker: config.TalkerConfig
+    codec: codec.CodecConfig
+
+
+RELEASED = Sizes(config.RELEASED_PERCEPTION, thinker.RELEASED_THINKER, config.RELEASED_TALKER, codec.RELEASED_CODEC)
+TINY = Sizes(config.TINY_PERCEPTION, thinker.TINY_THINKER, config.TINY_TALKER, codec.TINY_CODEC)
+
+
+class VoiceChat(Model):
+    kind = Kind.FRAME
+    settings = frozenset({"instructions", "tools"})
+    sessions: ClassVar[Mapping[str, int]] = {"cpu": 4, "cuda": 32}
+    live_per_core = 2
+
+    def __init__(self, setup: Setup) -> None:
+        source, sizes, tokenizer, loaders = _open(setup.weights)
+        ids = [tokenizer.token_to_id(mark) for mark in _MARKS]
+        if None in ids or ids[1:3] != [config.EOS, config.PAD] or tokenizer.get_vocab_size() > sizes.thinker.vocabulary:
+            raise WeightsError(f"the tokenizer is not this model's: it has {', '.join(_MARKS)} at {ids}")
+        marks, self._context = Marks(*ids), setup.limits.context_tokens or CONTEXT_TOKENS
+        log.info("loading voicechat (%s)", source)
+        weights, memory = Weights(source, loaders, setup.device, setup.precision), setup.memory
+        width = sizes.thinker.backbone.width
+        tick = Tick(
+            perception.Perception(sizes.perception, weights / "stt_model.perception", memory, width),
+            thinker.Thinker(sizes.thinker, weights / "stt_model", setup, self._context, marks.pad),
+            talker.Talker(sizes.talker, weights / "tts_model", tokenizer, setup, self._context),
+            codec.Codec(sizes.codec, weights / "tts_model.audio_codec", memory),
+        )
+        weights.finish(*UNUSED)
+        prefill = Prefill("thinker", tick.thinker.backbone, tick.thinker.embed_prompt, 1, setup.limits.prefill_tokens)
+        self.parts = Parts(prefill, tick, tokenizer, plain_tokenizer(tokenizer), marks)
+        self.output_rate = tick.codec.rate
+
+    @property
+    def stages(self) -> list[Stage]:
+        tick = self.parts.tick
+        return [self.parts.prefill, tick.thinker.backbone.snapshots, tick.talker.prompt, tick]
+
+    def plan(self, options: Options) -> Plan:
+        parts, tools = self.parts, parse_tools(options.tools)
+        text = with_tools(INSTRUCTIONS if options.instructions is None else options.instructions.strip(), tools)
+        prompt = (parts.marks.bos, *parts.plain.encode(text, add_special_tokens=False).ids, parts.marks.eos)
+        if (frames := self._context - len(prompt)) <= 0:
+            raise ContextFull(
+                f"the instructions and tools take {len(prompt):,} tokens, which leaves no room in a context of "
+                f"{self._context:,} (limit: context_tokens)"
+            )
+        if options.max_seconds is not None:  # the frame that passes it ends the session
+            frames = min(frames, math.ceil(options.max_seconds / FRAME_SECONDS) + 1)
+        pages = {
+            parts.tick.thinker.backbone.kv.pool: pages_for(len(prompt) + frames),
+            parts.tick.talker.kv.pool: pages_for(talker.PROMPT_ROWS + frames),
+        }
+        return self._plan(options, partial(self._converse, prompt, {tool["name"] for tool in tools}), pages)
+
+    async def _converse(self, prompt: tuple[int, ...], tools: set[str], s: Session) -> None:
+        await Call(s, self.parts, prompt, tools).run()
+
+
+def _open(weights: str | Mapping[str, str] | None) -> tuple[str, Sizes, Tokenizer, Loaders | None]:
+    """The thinker's config and the tokenizer are in a second repository, the `base`; or in the folder base/."""
+    parts = {"model": weights} if isinstance(weights, str) else weights or {}
+    if unknown := parts.keys() - {"model", "base"}:
+        raise Unsupported(f"voicechat has no part named {min(unknown)!r}: its parts are model and base")
+    if (source := parts.get("model", HUB)) in GENERATED:
+        specials = ["<unk>", *_MARKS[:2], *(f"<SPECIAL_{number}>" for number in range(3, 23))]
+        return source, TINY if source == "tiny" else RELEASED, byte_tokenizer(specials, first=True), None
+    checkpoint, beside = Checkpoint(source), Path(source) / "base"
+    with reading(f"config.json of {source}"):
+        whole = checkpoint.json("config.json")
+        own = whole["model"]["stt"]["model"]
+        base = Checkpoint(parts.get("base") or (str(beside) if beside.is_dir() else own["pretrained_llm"]))
+        sizes = Sizes(
+            config.PerceptionConfig.from_json(whole),
+            thinker.ThinkerConfig.from_json(own, base.json("config.json")),
+            config.TalkerConfig.from_json(whole),
+            codec.CodecConfig.from_json(whole),
+        )
+    with reading(path := base.file("tokenizer.json")):
+        tokenizer = Tokenizer.from_file(str(path))
+    return source, sizes, tokenizer, checkpoint_loaders(checkpoint)
