@@ -49,7 +49,7 @@ def relative_attention_reference(
     parts = qkv.unflatten(1, (3, *positions.shape[1:]))
     past, unborn = _push(parts[:, 1:], ring, slots, frames)
     q = parts[:, :1] + biases
-    scores = (q[:, :1] * past[:, :, 0] + q[:, 1:] * positions).sum(3) * positions.shape[2] ** -0.5
+    scores: Tensor = (q[:, :1] * past[:, :, 0] + q[:, 1:] * positions).sum(3) * positions.shape[2] ** -0.5
     shares = scores.masked_fill_(unborn[..., None], -torch.inf).softmax(1)
     return (shares[..., None] * past[:, :, 1]).sum(1).flatten(1).to(qkv.dtype)
 
@@ -165,8 +165,8 @@ def _convolve_gated(
     x = (x.to(tl.float32) * tl.sigmoid(gate)).to(x.dtype)
     y = x.to(tl.float32) * tl.load(taps_ptr + channel, inside, 0.0)
     for distance in tl.static_range(1, CELLS):
-        past = tl.load(ring + (newest + CELLS - distance) % CELLS * CHANNELS, inside & (frame >= distance), 0.0)
-        y += past.to(tl.float32) * tl.load(taps_ptr + distance * CHANNELS + channel, inside, 0.0)
+        past = tl.load(ring + (newest + CELLS - distance) % CELLS * CHANNELS, inside, 0.0).to(tl.float32)
+        y += tl.where(frame >= distance, past, 0.0) * tl.load(taps_ptr + distance * CHANNELS + channel, inside, 0.0)
     tl.store(ring + newest * CHANNELS, x, inside)
 
     y = tl.where(inside, y - tl.sum(y) / CHANNELS, 0.0)

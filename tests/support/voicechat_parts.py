@@ -197,6 +197,7 @@ def small_config():
     tts["cas_config"]["backbone_config"]["encoder"] |= gemma | {"vocab_size": 8}  # of a table that NeMo throws away
     tts["backbone_config"]["vocab_size"] = 8
     tts["mog_head_config"] |= {"intermediate_size": 56, "num_layers": 2, "num_predictions": 24, "low_rank": 4}
+    tts["mog_head_config"]["min_log_std"] = -0.2  # so that it is often reached
     speech["codec_config"] |= codes | {"base_hidden_size": 8}
     return config
 
@@ -265,6 +266,7 @@ def small_tensors(tokenizer):
         tensors |= _randomised(nemo_talker(config, tokenizer), TALKER, generator)
     books, size, _ = tensors[f"{TALKER}rvq_embs"].shape
     tensors[f"{TALKER}embed_code.weight"] *= 8  # so that the frame before counts, after its division by 31
+    tensors[f"{TALKER}mog_head.proj_logs.weight"] /= 4  # its exponential sets the size of a latent
     for name in "qk":  # so that scores reach the soft cap
         tensors[f"{TALKER}embed_subword.backbone.encoder.layers.0.self_attn.{name}_proj.weight"] *= 6
     voice = torch.randn(1, 37, len(tensors[f"{TALKER}bos_emb"]), generator=generator) * 8

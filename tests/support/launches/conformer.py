@@ -26,5 +26,5 @@ def run(rows):
     for dtype in (torch.bfloat16, FP8):
         pages = empty(4, 32, 16, 72, dtype=dtype)
         rope_write(qkv, slots, pages, pages, (empty(rows, 72), empty(rows, 72)), (empty(72), empty(72), 1e-6))
-    books = pack_codebooks(empty(22, 1024, 512))
+    books = pack_codebooks(empty(3, 1024, 512))
     codebook_sum(nearest_codes(empty(rows, 512), books), books.vectors)
