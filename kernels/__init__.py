@@ -7,7 +7,8 @@ them at once.
 from ._backends import backends
 from .activation import swiglu
 from .attention import PageLayout, paged_attention
-from .conv import ConvWeight, Live, pack_conv, pack_conv_strided, pack_conv_transpose, stream_conv, stream_delay
+from .conv import ConvWeight, pack_conv, pack_conv_strided, pack_conv_transpose, stream_conv
+from .history import Live, stream_delay
 from .noise import noise_key, normal, uniform
 from .norm import rms_norm
 from .rope import rope_write

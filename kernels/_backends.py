@@ -10,6 +10,8 @@ _OURS = (
     *("stream_conv", "stream_delay", "window_conv", "inverse_stft"),
     *("modulated_norm", "guided_euler", "chunk_attention"),
     *("ring_attention", "nearest_codes", "codebook_sum"),
+    *("stream_depthwise", "stream_inverse_stft"),
+    *("mamba", "relative_attention", "gated_conv"),
 )
 
 

@@ -9,14 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._sine import folded_sine
+from ._snake import half_snake_, half_snaked, snaked
 from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
+from .history import WINDOW_VARIES, Live, live_span, read_window, save_history, silence, slide, window_arguments
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _BLOCK_STEPS = 128
-_COPY_BLOCK = 32
 _SNAKE_EPSILON = 1e-9
-_WINDOW_VARIES = ["slots_ptr", "start_ptr", "length_ptr", "rate", "lag", "steps", "history"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +34,10 @@ class ConvWeight:
         """The steps of history it needs."""
         return (self.weight.shape[3] - 1) * self.dilation
 
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[1]
+
     @cached_property
     def for_onednn(self) -> tuple[Any, ...]:
         """The weight in oneDNN's own layout, which it would otherwise make on every call; the bias; the geometry."""
@@ -45,19 +48,6 @@ class ConvWeight:
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
         bias = None if self.bias is None else self.bias.to(device, dtype)
         return replace(self, weight=self.weight.to(device, dtype), bias=bias)
-
-
-@dataclass(frozen=True, eq=False)
-class Live:
-    """The part of a window that is inside its utterance. The rest reads as zero, which is a convolution's padding.
-
-    Index w of a window with H steps of history is position start * rate - lag - H + w; inside is [0, length * rate).
-    """
-
-    start: Tensor  # int32 [B], frames
-    length: Tensor  # int32 [B], frames
-    rate: int  # steps per frame at this layer
-    lag: int  # steps by which this layer's input trails the stream
 
 
 def pack_snake(alpha: Tensor) -> Tensor:
@@ -108,13 +98,16 @@ def stream_conv(
     skip: int | None = None,
     residual: Tensor | None = None,
     tanh: bool = False,
+    gelu: bool = False,
+    half_snake: Tensor | None = None,
 ) -> Tensor:
     """[B, T, Cin] to [B, T * stride, Cout]. With window = cat(state[slots], x), and `state` [S, H >= reach, Cin]:
 
         y[t] = bias + sum_j W_j leaky_relu(window[t + j * dilation], slope) + window[t + skip] + residual[t]
 
-    then tanh if asked. The last H steps of the window become the new state; None is a state of no steps. `elu`
-    takes the place of leaky ReLU. To a strided convolution, x and the state are [., T / fold, fold * Cin].
+    then tanh, GELU or a `half_snake` (from `pack_snake`, for the first Cout // 2 channels) if asked. The last H steps
+    of the window become the new state; None is a state of no steps. `elu` takes the place of leaky ReLU. To a
+    strided convolution, x and the state are [., T / fold, fold * Cin].
     """
     history = 0 if state is None else state.shape[1]
     if history < conv.reach:
@@ -125,13 +118,17 @@ def stream_conv(
         raise ValueError("ELU goes without a slope")
     if skip is not None and not (0 <= skip <= history and conv.fold == 1 and conv.weight.shape[0] == x.shape[2]):
         raise ValueError("a skip must lie within the history, and needs an output of the input's shape")
+    if tanh + gelu + (half_snake is not None) > 1:
+        raise ValueError("the output goes through one activation at most")
+    if half_snake is not None and (conv.stride != 1 or half_snake.shape != (2, len(conv.weight) // 2)):
+        raise ValueError("a half snake needs a frequency and a gain for half of the outputs, and a stride of 1")
+    options: dict[str, Any] = {"slope": slope, "elu": elu, "skip": skip, "residual": residual}
+    options |= {"tanh": tanh, "gelu": gelu, "half_snake": half_snake}
     if not use_triton(x):
-        return stream_conv_reference(
-            x, conv, state, slots, live=live, slope=slope, elu=elu, skip=skip, residual=residual, tanh=tanh
-        )
-    window = _window_arguments(_folded(x, conv), state, slots, live)
-    y = _launch(window, conv, slope=slope, elu=elu, skip=skip, residual=residual, tanh=tanh)
-    _save_history(window)
+        return stream_conv_reference(x, conv, state, slots, live=live, **options)
+    window = window_arguments(_folded(x, conv), state, slots, live)
+    y = _launch(window, conv, **options)
+    save_history(window)
     return y
 
 
@@ -180,6 +177,8 @@ def _launch(
     snake: Tensor | None = None,
     skip: int | None = None,
     tanh: bool = False,
+    gelu: bool = False,
+    half_snake: Tensor | None = None,
 ) -> Tensor:
     x: Tensor = window["x_ptr"]
     rows, steps, channels = x.shape
@@ -191,6 +190,7 @@ def _launch(
         weight_ptr=conv.weight.permute(0, 2, 3, 1).contiguous(),
         bias_ptr=conv.bias,
         snake_ptr=None if snake is None else snake.contiguous(),
+        half_snake_ptr=None if half_snake is None else half_snake.contiguous(),
         residual_ptr=None if residual is None else residual.contiguous(),
         y_ptr=y,
         total=rows * steps,
@@ -201,6 +201,7 @@ def _launch(
         OUTPUTS=outputs,
         ELU=elu,
         TANH=tanh,
+        GELU=gelu,
         BLOCK_STEPS=_BLOCK_STEPS,
         BLOCK_IN=min(max(next_power_of_2(channels), 16), 128 // x.element_size()),
         BLOCK_OUT=block_out,
@@ -208,45 +209,6 @@ def _launch(
         num_stages=3,
     )
     return y
-
-
-def stream_delay(x: Tensor, state: Tensor, slots: Tensor) -> Tensor:
-    """Delays x [B, T, C] by the H steps of `state` [S, H, C]."""
-    if not use_triton(x):
-        return stream_delay_reference(x, state, slots)
-    rows, steps, channels = x.shape
-    y = x.new_empty(x.shape)
-    window = _window_arguments(x, state, slots, None)
-    grid = (rows, cdiv(channels, _COPY_BLOCK), cdiv(steps, _COPY_BLOCK))
-    _delay[grid](**window, y_ptr=y, BLOCK=_COPY_BLOCK)
-    _save_history(window)
-    return y
-
-
-def _window_arguments(x: Tensor, state: Tensor | None, slots: Tensor, live: Live | None) -> dict[str, Any]:
-    """What every kernel needs to read the window, which is never built."""
-    if state is not None and not state[0].is_contiguous():
-        raise ValueError("each slot's state must be contiguous")
-    return {
-        "x_ptr": x.contiguous(),
-        "state_ptr": state,
-        "slots_ptr": slots.contiguous(),
-        "start_ptr": None if live is None else live.start.contiguous(),
-        "length_ptr": None if live is None else live.length.contiguous(),
-        "rate": 0 if live is None else live.rate,
-        "lag": 0 if live is None else live.lag,
-        "steps": x.shape[1],
-        "history": 0 if state is None else state.shape[1],
-        "slot_stride": None if state is None else state.stride(0),
-        "CHANNELS": x.shape[2],
-    }
-
-
-def _save_history(window: dict[str, Any]) -> None:
-    """A launch of its own, so that no program overwrites history that another has yet to read."""
-    if window["history"]:
-        rows, _, channels = window["x_ptr"].shape
-        _advance[(rows, cdiv(channels, _COPY_BLOCK))](**window, BLOCK=_COPY_BLOCK)
 
 
 def stream_conv_reference(
@@ -261,10 +223,12 @@ def stream_conv_reference(
     skip: int | None = None,
     residual: Tensor | None = None,
     tanh: bool = False,
+    gelu: bool = False,
+    half_snake: Tensor | None = None,
 ) -> Tensor:
     x = _folded(x, conv)
     rows, steps, _ = x.shape
-    window = _slide(x, state, slots, live)
+    window = slide(x, state, slots, live)
     read = window[:, : steps + conv.reach]
     if elu:
         read = F.elu(read, inplace=skip is None)
@@ -282,7 +246,9 @@ def stream_conv_reference(
             y += skipped
     if residual is not None:
         y += residual
-    return y.tanh_() if tanh else y
+    if half_snake is not None:
+        return half_snake_(y, half_snake)
+    return y.tanh_() if tanh else F.gelu(y) if gelu else y
 
 
 def window_conv_reference(
@@ -302,7 +268,7 @@ def window_conv_reference(
         F.leaky_relu(middle.copy_(x), slope, inplace=True)
     else:
         torch.addcmul(x, (x * snake[0]).sin_().square_(), snake[1], out=middle)
-    _silence(window, Live(torch.zeros_like(lengths), lengths.clamp_max(steps), 1, 0), centre)
+    silence(window, Live(torch.zeros_like(lengths), lengths.clamp_max(steps), 1, 0), centre)
     y = _unpadded_conv(window, conv)
     return y if residual is None else y.add_(residual)
 
@@ -329,78 +295,7 @@ def _image(x: Tensor) -> Tensor:
     return x.unsqueeze(1).permute(0, 3, 1, 2)
 
 
-def stream_delay_reference(x: Tensor, state: Tensor, slots: Tensor) -> Tensor:
-    return _slide(x, state, slots, None)[:, : x.shape[1]]
-
-
-def _slide(x: Tensor, state: Tensor | None, slots: Tensor, live: Live | None) -> Tensor:
-    """Returns the window, [B, H + T, C], and saves its end as the new state."""
-    window = x.clone() if state is None else torch.cat((state.index_select(0, slots), x), 1)
-    if live is not None:
-        _silence(window, live, live.lag + window.shape[1] - x.shape[1])
-    if state is not None:
-        state.index_copy_(0, slots, window[:, x.shape[1] :])
-    return window
-
-
-def _silence(window: Tensor, live: Live, behind: int) -> None:
-    width = window.shape[1]
-    if not window.is_cpu:
-        position = live.start[:, None] * live.rate - behind + torch.arange(width, device=window.device)
-        window.masked_fill_(((position < 0) | (position >= live.length[:, None] * live.rate))[..., None], 0)
-        return
-    for row, (start, length) in enumerate(zip(live.start.tolist(), live.length.tolist(), strict=True)):
-        first = behind - start * live.rate
-        if first > 0:
-            window[row, :first].zero_()
-        if (end := first + length * live.rate) < width:
-            window[row, max(end, 0) :].zero_()
-
-
-@jit()
-def _live_span(
-    start_ptr: tl.tensor | None,
-    length_ptr: tl.tensor | None,
-    row: tl.tensor,
-    rate: tl.tensor,
-    behind: tl.tensor,
-    width: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The window indices [first, end) that hold signal."""
-    if length_ptr is None:
-        first = 0
-        end = width
-    elif start_ptr is None:
-        first = behind
-        end = tl.minimum(behind + tl.load(length_ptr + row).to(tl.int32) * rate, width)
-    else:
-        origin = behind - tl.load(start_ptr + row).to(tl.int64) * rate  # a length may be "unknown yet": 2**31 - 1
-        first = tl.minimum(tl.maximum(origin, 0), width).to(tl.int32)
-        end = tl.minimum(tl.maximum(origin + tl.load(length_ptr + row).to(tl.int64) * rate, 0), width).to(tl.int32)
-    return first, end
-
-
-@jit()
-def _read(
-    past: tl.tensor | None,
-    fresh: tl.tensor,
-    history: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    index: tl.tensor,
-    channel: tl.tensor,
-    CHANNELS: tl.constexpr,
-) -> tl.tensor:
-    """window[index, channel], where `past` and `fresh` point to a row's state and to its x."""
-    at = index * CHANNELS + channel
-    pointers = fresh - history * CHANNELS + at
-    if past is not None:
-        # Choosing between whole tiles of pointers, not between their bases, keeps the loads 16 bytes wide.
-        pointers = tl.where(index < history, past + at, pointers)
-    return tl.load(pointers, (index >= first) & (index < end) & (channel < CHANNELS), 0.0)
-
-
-@jit(varying=[*_WINDOW_VARIES, "total", "taps", "dilation", "skip"])
+@jit(varying=[*WINDOW_VARIES, "total", "taps", "dilation", "skip"])
 def _convolve(
     x_ptr: tl.tensor,
     state_ptr: tl.tensor | None,
@@ -415,6 +310,7 @@ def _convolve(
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor | None,
     snake_ptr: tl.tensor | None,
+    half_snake_ptr: tl.tensor | None,
     residual_ptr: tl.tensor | None,
     y_ptr: tl.tensor,
     total: tl.tensor,
@@ -426,6 +322,7 @@ def _convolve(
     OUTPUTS: tl.constexpr,
     ELU: tl.constexpr,
     TANH: tl.constexpr,
+    GELU: tl.constexpr,
     BLOCK_STEPS: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
@@ -437,23 +334,20 @@ def _convolve(
     step = flat % steps
     past = None if state_ptr is None else state_ptr + tl.load(slots_ptr + row) * slot_stride
     fresh = x_ptr + row.to(tl.int64) * steps * CHANNELS
-    first, end = _live_span(start_ptr, length_ptr, row, rate, lag + history, history + steps)
+    first, end = live_span(start_ptr, length_ptr, row, rate, lag + history, history + steps)
 
     y = tl.zeros((BLOCK_STEPS, BLOCK_OUT), tl.float32)
     blocks: tl.constexpr = (CHANNELS + BLOCK_IN - 1) // BLOCK_IN
     for i in range(taps * blocks):
         tap = i // blocks
         channel = i % blocks * BLOCK_IN + tl.arange(0, BLOCK_IN)
-        x = _read(past, fresh, history, first, end, step + tap * dilation, channel[None, :], CHANNELS)
+        x = read_window(past, fresh, history, first, end, step + tap * dilation, channel[None, :], CHANNELS)
         if slope is not None:
             x = tl.where(x < 0, (x.to(tl.float32) * slope).to(x.dtype), x)
         if ELU:
             x = tl.where(x < 0, (tl.exp(tl.minimum(x.to(tl.float32), 0.0)) - 1).to(x.dtype), x)
         if snake_ptr is not None:
-            frequency = tl.load(snake_ptr + channel, channel < CHANNELS, 0.0)[None, :]
-            gain = tl.load(snake_ptr + CHANNELS + channel, channel < CHANNELS, 0.0)[None, :]
-            wave, _turns = folded_sine(x.to(tl.float32) * frequency)
-            x = (x.to(tl.float32) + wave * wave * gain).to(x.dtype)
+            x = snaked(x.to(tl.float32), snake_ptr, channel[None, :], CHANNELS).to(x.dtype)
         at = (output * taps + tap) * CHANNELS + channel[:, None]
         weight = tl.load(weight_ptr + at, (output < OUTPUTS) & (channel[:, None] < CHANNELS), 0.0)
         # Plain tf32 keeps 10 bits, which a deep decoder makes audible. Three products recover float32's accuracy.
@@ -462,63 +356,15 @@ def _convolve(
     if bias_ptr is not None:
         y += tl.load(bias_ptr + output, output < OUTPUTS, 0.0).to(tl.float32)
     if skip is not None:
-        y += _read(past, fresh, history, first, end, step + skip, output, CHANNELS).to(tl.float32)
+        y += read_window(past, fresh, history, first, end, step + skip, output, CHANNELS).to(tl.float32)
     target = flat.to(tl.int64) * OUTPUTS + output
     inside = (flat < total) & (output < OUTPUTS)
     if residual_ptr is not None:
         y += tl.load(residual_ptr + target, inside, 0.0).to(tl.float32)
     if TANH:
         y = 2 * tl.sigmoid(2 * y) - 1
+    if GELU:
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    if half_snake_ptr is not None:
+        y = half_snaked(y, half_snake_ptr, output, OUTPUTS // 2)
     tl.store(y_ptr + target, y, inside)
-
-
-@jit(varying=_WINDOW_VARIES)
-def _delay(
-    x_ptr: tl.tensor,
-    state_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    start_ptr: tl.tensor | None,
-    length_ptr: tl.tensor | None,
-    rate: tl.tensor,
-    lag: tl.tensor,
-    steps: tl.tensor,
-    history: tl.tensor,
-    slot_stride: tl.tensor,
-    y_ptr: tl.tensor,
-    CHANNELS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    step = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    past = state_ptr + tl.load(slots_ptr + row) * slot_stride
-    first, end = _live_span(start_ptr, length_ptr, row, rate, lag + history, history + steps)
-    y = _read(past, x_ptr + row * steps * CHANNELS, history, first, end, step, channel, CHANNELS)
-    tl.store(y_ptr + (row * steps + step) * CHANNELS + channel, y, (step < steps) & (channel < CHANNELS))
-
-
-@jit(varying=_WINDOW_VARIES)
-def _advance(
-    x_ptr: tl.tensor,
-    state_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    start_ptr: tl.tensor | None,
-    length_ptr: tl.tensor | None,
-    rate: tl.tensor,
-    lag: tl.tensor,
-    steps: tl.tensor,
-    history: tl.tensor,
-    slot_stride: tl.tensor,
-    CHANNELS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """One program owns a row's channels for all of its history, and moves them down oldest first."""
-    row = tl.program_id(0).to(tl.int64)
-    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    past = state_ptr + tl.load(slots_ptr + row) * slot_stride
-    first, end = _live_span(start_ptr, length_ptr, row, rate, lag + history, history + steps)
-    for base in range(0, history, BLOCK):
-        index = base + tl.arange(0, BLOCK)[:, None]
-        kept = _read(past, x_ptr + row * steps * CHANNELS, history, first, end, steps + index, channel, CHANNELS)
-        tl.debug_barrier()  # with fewer steps than history, one thread overwrites what another reads
-        tl.store(past + index * CHANNELS + channel, kept, (index < history) & (channel < CHANNELS))

@@ -6,7 +6,9 @@ from torch import Tensor
 
 from ._sine import sine
 from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
+from .history import WINDOW_VARIES, live_span, read_window, save_history, slide, window_arguments
 
+SILENT = -60.0  # a log magnitude, and so what the frames before a stream hold
 _LOUDEST = 100.0  # magnitude
 _BLOCK_HOPS = 64
 
@@ -22,9 +24,7 @@ def inverse_stft(x: Tensor, basis: Tensor, lengths: Tensor, hop: int, limit: flo
 
     With x = (a, b), the magnitudes are min(exp(a), 100) and the phases are sin(b). Samples are clamped to `limit`.
     """
-    size = basis.shape[1]
-    if x.shape[2] != size + 2 or size % (2 * hop) or hop != next_power_of_2(hop):
-        raise ValueError(f"frames must hold {size + 2} values, and the hop be a power of 2 that divides {size // 2}")
+    size = _checked_size(x, basis, hop)
     if not use_triton(x):
         return inverse_stft_reference(x, basis, lengths, hop, limit)
     rows, frames, _ = x.shape
@@ -45,13 +45,46 @@ def inverse_stft(x: Tensor, basis: Tensor, lengths: Tensor, hop: int, limit: flo
     return y
 
 
+def stream_inverse_stft(x: Tensor, basis: Tensor, state: Tensor, slots: Tensor, hop: int) -> Tensor:
+    """float32 [B, T, size + 2] to [B, T * hop], from half a hop before the first new frame begins.
+
+    With x = (a, b), the magnitudes are 1 / (exp(-a) + 1 / 100) and the phases are b. Each frame's samples are clipped
+    to the window's height. `state` [S, size / hop, size + 2] holds the frames before, and starts as `SILENT`.
+    """
+    size = _checked_size(x, basis, hop)
+    if state.shape[1:] != (size // hop, size + 2) or hop == 1:
+        raise ValueError(f"the state must hold {size // hop} frames, and the hop be even")
+    if not use_triton(x):
+        return stream_inverse_stft_reference(x, basis, state, slots, hop)
+    rows, frames, _ = x.shape
+    y = x.new_empty((rows, frames * hop))
+    window = window_arguments(x, state, slots, None)
+    _overlap_add_stream[(cdiv(frames + 1, _BLOCK_HOPS), rows)](
+        **window,
+        basis_ptr=basis.contiguous(),
+        y_ptr=y,
+        silent=SILENT,
+        loudest=_LOUDEST,
+        HOP=hop,
+        BLOCK_HOPS=_BLOCK_HOPS,
+        BLOCK_BINS=next_power_of_2(size // 2 + 1),
+    )
+    save_history(window)
+    return y
+
+
+def _checked_size(x: Tensor, basis: Tensor, hop: int) -> int:
+    size = basis.shape[1]
+    if x.shape[2] != size + 2 or size % (2 * hop) or hop != next_power_of_2(hop):
+        raise ValueError(f"frames must hold {size + 2} values, and the hop be a power of 2 that divides {size // 2}")
+    return size
+
+
 def inverse_stft_reference(x: Tensor, basis: Tensor, lengths: Tensor, hop: int, limit: float) -> Tensor:
     frames, size = x.shape[1], basis.shape[1]
     outside = (torch.arange(frames, device=x.device) >= lengths[:, None])[..., None]
     levels, angles = x.unflatten(2, (2, -1)).movedim(2, 0).contiguous()
-    magnitudes, phases = levels.exp().clamp_max_(_LOUDEST), angles.sin()
-    magnitudes[..., 1:-1] *= 2  # these bins stand for their mirror images too
-    pieces = torch.cat((magnitudes * phases.cos(), magnitudes * phases.sin()), 2) @ (basis / size)
+    pieces = _pieces(levels.exp().clamp_max_(_LOUDEST), angles.sin(), basis)
 
     def overlapped(pieces: Tensor) -> Tensor:
         total = F.pad(torch.zeros_like(pieces[..., :hop]), (0, 0, 0, size // hop))
@@ -61,6 +94,32 @@ def inverse_stft_reference(x: Tensor, basis: Tensor, lengths: Tensor, hop: int, 
 
     y = overlapped(pieces.masked_fill_(outside, 0)) / overlapped(basis[0].square() * ~outside)
     return y.masked_fill_(outside[:, 1:], 0).clamp_(-limit, limit).flatten(1)
+
+
+def stream_inverse_stft_reference(x: Tensor, basis: Tensor, state: Tensor, slots: Tensor, hop: int) -> Tensor:
+    frames, history, height = x.shape[1], state.shape[1], basis[0].square()
+    levels, phases = slide(x, state, slots, None).unflatten(2, (2, -1)).movedim(2, 0).contiguous()
+    magnitudes = levels.clamp_min(SILENT).neg_().exp_().add_(1 / _LOUDEST).reciprocal_()
+    parts = _pieces(magnitudes, phases, basis).clamp_(-height, height).split(hop, 2)
+    y = torch.stack([part[:, history - 1 - shift :][:, : frames + 1] for shift, part in enumerate(parts)]).sum(0)
+    return (y / height.view(-1, hop).sum(0)).flatten(1)[:, hop // 2 : -hop // 2].contiguous()
+
+
+def _pieces(magnitudes: Tensor, phases: Tensor, basis: Tensor) -> Tensor:
+    """Each frame's samples, under the window."""
+    magnitudes[..., 1:-1] *= 2  # these bins stand for their mirror images too
+    return torch.cat((magnitudes * phases.cos(), magnitudes * phases.sin()), 2) @ (basis / basis.shape[1])
+
+
+@jit()
+def _piece(magnitude: tl.tensor, phase: tl.tensor, column: tl.tensor, band: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """[frames, bins] to [frames, samples], under the window. `column` points to those samples in the basis."""
+    bins: tl.constexpr = SIZE // 2 + 1
+    magnitude *= tl.where((band == 0) | (band == bins - 1), 1 / SIZE, 2 / SIZE)[None, :]
+    real, imaginary = magnitude * sine(phase + 1.5707963267948966), magnitude * sine(phase)
+    cosines = tl.load(column + band[:, None] * SIZE, band[:, None] < bins, 0.0)
+    sines = tl.load(column + (band[:, None] + bins) * SIZE, band[:, None] < bins, 0.0)
+    return tl.sum(real[:, :, None] * cosines[None, :, :] + imaginary[:, :, None] * sines[None, :, :], 1)
 
 
 @jit(varying=["lengths_ptr", "frames"])
@@ -84,7 +143,6 @@ def _overlap_add(
     band = tl.arange(0, BLOCK_BINS)
     sample = tl.arange(0, HOP)[None, :]
     length = tl.minimum(tl.load(lengths_ptr + row), frames)
-    share = tl.where((band == 0) | (band == bins - 1), 1 / SIZE, 2 / SIZE)[None, :]
 
     y = tl.zeros((BLOCK_HOPS, HOP), tl.float32)
     envelope = tl.zeros((BLOCK_HOPS, HOP), tl.float32)
@@ -93,17 +151,60 @@ def _overlap_add(
         covers = (frame >= 0) & (frame < length)
         present = covers & (band[None, :] < bins)
         at = x_ptr + (row * frames + frame) * 2 * bins + band[None, :]
-        magnitude = tl.where(present, tl.minimum(tl.exp(tl.load(at, present, 0.0)), loudest) * share, 0.0)
-        phase = sine(tl.load(at + bins, present, 0.0))
-        real, imaginary = magnitude * sine(phase + 1.5707963267948966), magnitude * sine(phase)
-
+        magnitude = tl.where(present, tl.minimum(tl.exp(tl.load(at, present, 0.0)), loudest), 0.0)
         column = basis_ptr + shift * HOP + sample
-        cosines = tl.load(column + band[:, None] * SIZE, band[:, None] < bins, 0.0)
-        sines = tl.load(column + (band[:, None] + bins) * SIZE, band[:, None] < bins, 0.0)
-        y += tl.sum(real[:, :, None] * cosines[None, :, :] + imaginary[:, :, None] * sines[None, :, :], 1)
+        y += _piece(magnitude, sine(tl.load(at + bins, present, 0.0)), column, band, SIZE)
         window = tl.load(column)
         envelope += tl.where(covers, window * window, 0.0)
 
     inside = hop < length - 1
     y = tl.where(inside, tl.minimum(tl.maximum(y / tl.where(inside, envelope, 1.0), -limit), limit), 0.0)
     tl.store(y_ptr + (row * (frames - 1) + hop) * HOP + sample, y, hop < frames - 1)
+
+
+@jit(varying=WINDOW_VARIES)
+def _overlap_add_stream(
+    x_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    start_ptr: tl.tensor | None,
+    length_ptr: tl.tensor | None,
+    rate: tl.tensor,
+    lag: tl.tensor,
+    steps: tl.tensor,
+    history: tl.tensor,
+    slot_stride: tl.tensor,
+    basis_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    silent: tl.tensor,
+    loudest: tl.tensor,
+    CHANNELS: tl.constexpr,
+    HOP: tl.constexpr,
+    BLOCK_HOPS: tl.constexpr,
+    BLOCK_BINS: tl.constexpr,
+) -> None:
+    """Hop 0 is where the last frame of the history begins. Half of it and half of hop `steps` are output."""
+    bins: tl.constexpr = CHANNELS // 2
+    size: tl.constexpr = CHANNELS - 2
+    row = tl.program_id(1).to(tl.int64)
+    hop = tl.program_id(0) * BLOCK_HOPS + tl.arange(0, BLOCK_HOPS)[:, None]
+    band = tl.arange(0, BLOCK_BINS)
+    sample = tl.arange(0, HOP)[None, :]
+    past, fresh = state_ptr + tl.load(slots_ptr + row) * slot_stride, x_ptr + row * steps * CHANNELS
+    first, end = live_span(start_ptr, length_ptr, row, rate, lag + history, history + steps)
+
+    y = tl.zeros((BLOCK_HOPS, HOP), tl.float32)
+    envelope = tl.zeros((1, HOP), tl.float32)
+    for shift in range(size // HOP):
+        frame = hop + history - 1 - shift
+        level = read_window(past, fresh, history, first, end, frame, band[None, :], CHANNELS)
+        phase = read_window(past, fresh, history, first, end, frame, bins + band[None, :], CHANNELS)
+        magnitude = 1 / (tl.exp(-tl.maximum(level, silent)) + 1 / loudest)
+        column = basis_ptr + shift * HOP + sample
+        window = tl.load(column)
+        height = window * window
+        y += tl.minimum(tl.maximum(_piece(magnitude, phase, column, band, size), -height), height)
+        envelope += height
+
+    at = hop * HOP + sample - HOP // 2
+    tl.store(y_ptr + row * steps * HOP + at, y / envelope, (at >= 0) & (at < steps * HOP))

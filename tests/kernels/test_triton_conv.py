@@ -5,10 +5,10 @@ from antiphon.kernels import Live, pack_conv, pack_conv_strided, pack_conv_trans
 from antiphon.kernels.conv import (
     pack_snake,
     stream_conv_reference,
-    stream_delay_reference,
     window_conv,
     window_conv_reference,
 )
+from antiphon.kernels.history import stream_delay_reference
 from antiphon.kernels.istft import fourier_basis, inverse_stft, inverse_stft_reference
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}

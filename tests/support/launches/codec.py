@@ -4,7 +4,7 @@ from antiphon import kernels
 
 from . import empty
 
-KERNELS = ["conv"]
+KERNELS = ["conv", "history"]
 
 
 def codec(rows, dtype, inputs, outputs, size, stride=1, residual=False, **options):

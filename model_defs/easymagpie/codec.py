@@ -1,0 +1,160 @@
+"""The decoder of NVIDIA's causal spectral codec: scalar codes, through residual blocks and upsamplers, to samples."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from antiphon.kernels.conv import ConvWeight, pack_conv, pack_snake, stream_conv
+from antiphon.kernels.depthwise import DepthwiseWeight, pack_depthwise_transpose, stream_depthwise
+from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.model import Setup
+from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.weights import Weights, safetensors_loaders
+from antiphon.scheduler.errors import WeightsError
+
+CHUNK_SIZES = (1, 2, 4, 8, 16)  # frames
+
+_FOLDER = Path("codec_native")
+_ALIGNMENT = 16  # values. Triton's loads are wide only from addresses and strides that it divides
+
+
+@dataclass(frozen=True)
+class CodecConfig:
+    """Named as in the converter's config.json, with the sizes that it assumes."""
+
+    input_filters: int = 768
+    hidden_filters: int = 1536
+    num_hidden_layers: int = 6
+    pre_upsample_rates: tuple[int, ...] = (2,)
+    pre_upsample_filters: tuple[int, ...] = (768,)
+    resblock_upsample_rates: tuple[int, ...] = (9, 7, 7)
+    resblock_upsample_filters: tuple[int, ...] = (384, 128, 32)
+    kernel_size: int = 3
+    resblock_kernel_size: int = 7
+    num_codebooks: int = 8
+    num_levels_per_group: tuple[int, ...] = (4, 4, 4, 4, 4)
+    output_sample_rate: int = 22_050
+
+    @classmethod
+    def from_json(cls, config: Mapping[str, Any]) -> Self:
+        if config["activation"] != "half_snake":
+            raise WeightsError(f"the codec's activation is {config['activation']!r}; only 'half_snake' is supported")
+        sizes: dict[str, Any] = {field.name: config[field.name] for field in fields(cls)}
+        return cls(**sizes | {name: tuple(size) for name, size in sizes.items() if isinstance(size, list)})
+
+
+TINY_CODEC = CodecConfig(16, 16, 1, (2,), (16,), (9, 7, 7), (8, 4, 2), resblock_kernel_size=3, num_codebooks=2)
+
+
+class _Layer(NamedTuple):
+    conv: ConvWeight | DepthwiseWeight
+    half_snake: Tensor | None = None  # on its output
+    closes_block: bool = False  # it adds the input of the layer before it
+
+
+class Codec(Stage):
+    """Always in float32: half precision is audible."""
+
+    name = "codec"
+    graphed = True
+    max_batch = 32
+
+    def __init__(self, source: str, setup: Setup, codebooks: int, codes: int) -> None:
+        c, weights = _load(source, setup)
+        if (own := (c.num_codebooks, math.prod(c.num_levels_per_group))) != (codebooks, codes):
+            raise WeightsError(
+                f"the codec of {source} takes {own[0]} codebooks of {own[1]} codes, and its talker writes "
+                f"{codebooks} of {codes}"
+            )
+        self.rate = c.output_sample_rate
+        self.hop = math.prod(c.pre_upsample_rates + c.resblock_upsample_rates)
+        self._codebooks = codebooks
+        self._digits = _digits(c.num_levels_per_group).to(setup.device)
+        with reading(weights.source):
+            self._layers = _layers(c, weights / "audio_decoder")
+        weights.finish()
+
+        # One tensor holds every layer's history, so that one operation starts an utterance.
+        shapes = [(layer.conv.reach, layer.conv.inputs) for layer in self._layers]
+        sizes = [math.ceil(math.prod(shape) / _ALIGNMENT) * _ALIGNMENT for shape in shapes]
+        self._state = setup.memory.slot_state(sum(sizes))
+        self._histories = [
+            part[:, : math.prod(shape)].unflatten(1, shape)
+            for part, shape in zip(self._state.split(sizes, 1), shapes, strict=True)
+        ]
+
+    def examples(self) -> list[tuple[Any, ...]]:
+        return [(np.zeros((size, self._codebooks), np.int64), False) for size in CHUNK_SIZES]
+
+    def forward(self, slots: Tensor, codes: Tensor, first: Tensor) -> Tensor:
+        """`codes` [B, T, codebooks] to [B, T * hop]. Rows that are `first` start from silence."""
+        self._state.index_fill_(0, slots * first, 0)  # the other rows clear the scratch slot
+        x = before = self._digits[codes.clamp(0, len(self._digits) - 1)].flatten(2)
+        for (conv, snake, closes_block), history in zip(self._layers, self._histories, strict=True):
+            if isinstance(conv, DepthwiseWeight):
+                y = stream_depthwise(x, conv, history, slots, half_snake=snake)
+            else:
+                y = stream_conv(x, conv, history, slots, residual=before if closes_block else None, half_snake=snake)
+            before, x = x, y
+        return x.flatten(1).clamp_(-1, 1)
+
+
+def _load(source: str, setup: Setup) -> tuple[CodecConfig, Weights]:
+    if source in GENERATED:
+        return TINY_CODEC if source == "tiny" else CodecConfig(), Weights(source, None, setup.device, setup.precision)
+    checkpoint, config = Checkpoint(source), f"{_FOLDER}/config.json"
+    with reading(f"{config} of {source}"):
+        c = CodecConfig.from_json(checkpoint.json(config))
+    path = checkpoint.file(f"{_FOLDER}/model.safetensors")
+    return c, Weights(str(path), safetensors_loaders(path), setup.device, setup.precision)
+
+
+def _digits(levels: tuple[int, ...]) -> Tensor:
+    """[codes, digits]: each code's digits, least significant first, centred and scaled to about -1 to 1."""
+    digits = np.stack(np.unravel_index(np.arange(math.prod(levels)), levels, order="F"), 1)
+    return torch.from_numpy(digits / (np.array(levels) // 2) - 1).float()
+
+
+def _layers(c: CodecConfig, weights: Weights) -> list[_Layer]:
+    channels = c.input_filters
+    layers = [
+        _Layer(_conv(weights / "pre_conv", channels, c.num_codebooks * len(c.num_levels_per_group), c.kernel_size))
+    ]
+    for index, (rate, filters) in enumerate(zip(c.pre_upsample_rates, c.pre_upsample_filters, strict=True)):
+        layers += _block(weights / "pre_resblocks" / index, channels, 2 * channels, c.kernel_size)
+        layers.append(_upsampler(weights / "pre_up_sample_layers" / index, channels, filters, rate))
+        channels = filters
+    for index in range(c.num_hidden_layers):
+        layers += _block(weights / "conv_layers" / index, channels, c.hidden_filters, c.kernel_size)
+    for index, (rate, filters) in enumerate(zip(c.resblock_upsample_rates, c.resblock_upsample_filters, strict=True)):
+        layers.append(_upsampler(weights / "resblock_up_sample_layers" / index, channels, filters, rate))
+        layers += _block(weights / "resblocks" / index, filters, 2 * filters, c.resblock_kernel_size)
+        channels = filters
+    return [*layers, _Layer(_conv(weights / "post_conv", 1, channels, c.resblock_kernel_size))]
+
+
+def _conv(weights: Weights, *shape: int) -> ConvWeight:
+    return pack_conv(weights.exact("conv.weight", *shape), weights.exact("conv.bias", shape[0]))
+
+
+def _snake(weights: Weights, channels: int) -> Tensor:
+    return pack_snake(weights.exact("alpha", 1, channels // 2, 1).flatten())
+
+
+def _block(weights: Weights, channels: int, inner: int, size: int) -> list[_Layer]:
+    opening, closing = weights / "input_conv", weights / "skip_conv"
+    return [
+        _Layer(_conv(opening, inner, channels, size), _snake(opening / "activation", inner)),
+        _Layer(_conv(closing, channels, inner, size), _snake(weights / "output_activation", channels), True),
+    ]
+
+
+def _upsampler(weights: Weights, inputs: int, outputs: int, rate: int) -> _Layer:
+    weight, bias = weights.exact("conv.weight", inputs, 1, 2 * rate), weights.exact("conv.bias", outputs)
+    return _Layer(pack_depthwise_transpose(weight, bias, rate), _snake(weights / "activation", outputs))
