@@ -10,11 +10,12 @@ INTERPRET := $(if $(CARD),,TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=)
 TRITON_TESTS := -o python_files='test_triton_*.py'
 IN_PAIRS := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 comma := ,
-PARITY_minicpm-o := minicpm_parity voice_analysis token2wav hift
-PARITY_moshi := mimi moshi_parity
-PARITY_personaplex := mimi moshi_parity
-NOT_PARITY_moshi := personaplex_equals
-NOT_PARITY_personaplex := moshi_equals
+# For each model, an expression that picks its parity tests.
+PARITY_minicpm-o := minicpm or voice_analysis or token2wav or hift
+PARITY_moshi := (mimi or moshi) and not personaplex_equals
+PARITY_personaplex := (mimi or moshi) and not moshi_equals
+PARITY_easymagpie := magpie
+PARITY_voicechat := voicechat
 REFERENCES := stepaudio2-minicpmo==0.1.1 s3tokenizer==0.3.0 sglang-omni==0.1.9 vllm-omni==0.30.0 torchaudio==2.11.1 \
 	moshi==0.2.13 nemo-toolkit==3.0.0
 
@@ -50,11 +51,11 @@ lint: .venv/.test
 # Stage by stage against independent code, on the CPU in float32. Without WEIGHTS, on a small random checkpoint.
 parity: export PARITY_WEIGHTS := $(value WEIGHTS)
 parity: .venv/.test references
-	$(if $(PARITY_$(MODEL)),,$(error name a model that has parity tests: MODEL=minicpm-o, moshi or personaplex))
-	$(BIN)/pytest -v -s -m parity $(NOT_PARITY_$(MODEL):%=-k "not %") $(addprefix tests/model_defs/test_,$(PARITY_$(MODEL):=.py))
+	$(if $(PARITY_$(MODEL)),,$(error name a model that has parity tests: MODEL=minicpm-o or moshi or personaplex or easymagpie or voicechat))
+	$(BIN)/pytest -v -s -m parity -k "$(PARITY_$(MODEL))" tests/model_defs
 
 bench: .venv/.test references
-	for name in voice host kernels policy token2wav mimi; do $(BIN)/antiphon bench $$name || exit; done
+	for name in voice host kernels policy token2wav mimi codecs; do $(BIN)/antiphon bench $$name || exit; done
 
 references: build/references
 

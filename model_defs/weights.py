@@ -48,6 +48,11 @@ class Weights:
         """In float32, at every precision."""
         return self.stored(name, *shape).to(self.device, torch.float32)
 
+    def buffer(self, name: str, generated: Tensor) -> Tensor:
+        """One that noise cannot stand in for. A checkpoint's takes the place of `generated`, in its shape and dtype."""
+        found = generated if self._loaders is None else self.stored(name, *generated.shape)
+        return found.to(self.device, generated.dtype)
+
     def stored(self, name: str, *shape: int) -> Tensor:
         """In the checkpoint's own dtype, and not always on the device yet."""
         name = self._prefix + name

@@ -15,7 +15,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PARTS = ("kernels", "session", "graphs", "minicpm-o", "personaplex", "bench", "policy", "token2wav", "mimi", "voice")
+MODEL_PARTS = ("minicpm-o", "personaplex", "easymagpie", "voicechat")
+CODEC_PARTS = ("token2wav", "mimi", "codecs")
+PARTS = ("kernels", "session", "graphs", *MODEL_PARTS, "bench", "policy", *CODEC_PARTS, "voice")
 PART_SECONDS = 470
 _NOT_MEASURED = 77  # a part's exit status
 
@@ -88,7 +90,7 @@ def _part(part: str) -> int:
         files = sorted(file for name in folders for file in (ROOT / "tests" / name).glob("test_triton_*.py"))
         sys.stdout.flush()
         os.execv(sys.executable, [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short", *map(str, files)])
-    if part in ("graphs", "minicpm-o", "personaplex"):
+    if part in ("graphs", *MODEL_PARTS):
         model = "cascade" if part == "graphs" else part
         runs = [("tiny", None), *[("random", None), ("random", "fp8")] * cuda]
         rows = [row for weights, kv_cache in runs for row in graph_check.run(device, model, weights, kv_cache)]
@@ -103,7 +105,7 @@ def _part(part: str) -> int:
     if not cuda:
         print(f"On a CPU, run `antiphon bench {part}`.")
         return _NOT_MEASURED
-    if part in ("token2wav", "mimi"):
+    if part in CODEC_PARTS:
         print(markdown(import_module(f"antiphon.profiling.{part}_bench").run(device, required=False)))
         return 0
     try:

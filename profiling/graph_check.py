@@ -21,6 +21,7 @@ from antiphon.scheduler.pages import SCRATCH
 from antiphon.scheduler.session import Kind
 
 CALLERS = 5  # not a bucket's size, so that padding rows are used
+SETTINGS: dict[str, Any] = {"temperature": 1.0, "text": "Hello"}
 TOLERANCE = 1e-3  # of the largest value
 
 
@@ -92,7 +93,7 @@ def _error(got: Tensor, expected: Tensor) -> float:
 
 
 def run(device: torch.device, model: str, weights: str, kv_cache: str | None = None) -> list[Row]:
-    limits = antiphon.Limits(sessions=CALLERS, context_tokens=256, reply_tokens=24)
+    limits = antiphon.Limits(sessions=CALLERS, context_tokens=512, reply_tokens=24)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", antiphon.NoiseWarning)
         runtime = antiphon.Runtime(model, weights=weights, device=device, limits=limits, kv_cache=kv_cache)
@@ -100,10 +101,11 @@ def run(device: torch.device, model: str, weights: str, kv_cache: str | None = N
         engine = runtime._engine
         twice = _Twice(engine.runner if device.type == "cuda" else Runner(device, rerun), engine.memory)
         engine.runner, engine.scheduler.lookahead = twice, True
-        text = None if runtime._model.kind is Kind.FRAME else "Hello"
-        sessions = [runtime.open(seed=seed, temperature=1.0, text=text) for seed in range(CALLERS)]
+        settings = {name: value for name, value in SETTINGS.items() if name in runtime._model.settings}
+        sessions = [runtime.open(seed=seed, **settings) for seed in range(CALLERS)]
         for seed, session in enumerate(sessions):
-            session.send(np.random.default_rng(seed).uniform(-0.3, 0.3, 20_000))
+            if runtime._model.kind is not Kind.SPEECH:
+                session.send(np.random.default_rng(seed).uniform(-0.3, 0.3, 20_000))
             session.send(None)
         for session in sessions:
             *_, done = session

@@ -90,7 +90,7 @@ class Session:
                     core.put(samples, time.monotonic())
 
     def reply(self, call_id: str, result: object) -> None:
-        """Answers a `ToolCall` with anything that JSON can hold. It reaches the model after the audio sent before it."""
+        """Answers a `ToolCall` with anything that JSON can hold. The model gets it after the audio sent before it."""
         core, piece = self._core, as_json("the result", [call_id, result])
         with self._sending, self._engine.changing(core):
             core.input.check_open()

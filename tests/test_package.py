@@ -32,7 +32,7 @@ def test_every_public_name_exists_and_is_in_the_manual():
         assert re.search(rf"\b{name}\b", manual), name
 
 
-@pytest.mark.parametrize("model", ["cascade", "minicpm-o"])
+@pytest.mark.parametrize("model", ["cascade", "minicpm-o", "personaplex", "voicechat"])
 def test_tiny_weights_need_only_what_a_bare_gpu_machine_has(tmp_path, model):
     absent = [
         "av",
@@ -41,6 +41,8 @@ def test_tiny_weights_need_only_what_a_bare_gpu_machine_has(tmp_path, model):
         "onnx",
         "onnxruntime",
         "piper",
+        "pyloudnorm",
+        "sentencepiece",
         "silero_vad",
         "sounddevice",
         "soundfile",
@@ -52,8 +54,10 @@ def test_tiny_weights_need_only_what_a_bare_gpu_machine_has(tmp_path, model):
 import sys
 sys.modules.update(dict.fromkeys({absent}))
 import antiphon, numpy
-with antiphon.Runtime("{model}", weights="tiny", device="cpu") as runtime, runtime.open(seed=0, text="Hi") as session:
-    session.send(numpy.full(9000, 0.1))
+with antiphon.Runtime("{model}", weights="tiny", device="cpu") as runtime, runtime.open(seed=0) as session:
+    if "text" in runtime._model.settings:
+        session.send("Hi")
+    session.send(numpy.full(9000, 0.1), rate=runtime._model.input_rate)
     session.send(None)
     print(*(type(event).__name__ for event in session), session.done.error)
 """

@@ -33,6 +33,7 @@ from antiphon.scheduler.session import Kind, Plan, Session
 HUB = "openbmb/MiniCPM-o-4_5"
 INSTRUCTIONS = "Streaming Omni Conversation."  # what it was trained with
 SAMPLING = Sampling(temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.05)
+TEXT_TOKENS = 128  # that a call with max_seconds has room for, however short it is
 UNUSED = ("vpm.*", "resampler.*", "tts.model.embed_tokens.weight", "tts.projector_spk.*")  # vision; not for duplex
 
 log = logging.getLogger("antiphon")
@@ -102,7 +103,7 @@ class MiniCpmO(Model):
         prompt.check_room(seeded := len(vocabulary.user(text)) if text else 0, "the text and the prompt")
         if options.max_seconds is None:
             return prompt
-        needed = len(tokens) + seeded + LEAST_WINDOW + math.ceil(options.max_seconds) * LONGEST_UNIT
+        needed = len(tokens) + max(seeded, TEXT_TOKENS) + LEAST_WINDOW + math.ceil(options.max_seconds) * LONGEST_UNIT
         return replace(prompt, context_tokens=min(most, needed))
 
     async def _converse(self, options: Options, prompt: Prompt, voice: Voice | None, s: Session) -> None:

@@ -58,9 +58,8 @@ class Moshi(Model):
         self.mimi = Mimi(source, setup.memory, hidden_keys=self.hidden_keys)
         log.info("loading the language model (%s)", source)
         with reading(source):
-            weights = Weights(
-                source, self.checkpoint and checkpoint_loaders(self.checkpoint), setup.device, setup.precision
-            )
+            loaders = checkpoint_loaders(self.checkpoint) if self.checkpoint else None
+            weights = Weights(source, loaders, setup.device, setup.precision)
             self.config = Config.of(weights) if self.checkpoint else TINY if source == "tiny" else RELEASED
         c = self.config.temporal
         if len(self.pieces) >= c.vocabulary:

@@ -19,6 +19,7 @@ _BENCHMARKS = {
     "policy": ("policy_bench", "MiniCPM-o's duplex policy beside a loop over rows"),
     "token2wav": ("token2wav_bench", "MiniCPM-o's codec beside stepaudio2"),
     "mimi": ("mimi_bench", "the codec of Moshi and PersonaPlex beside the moshi package's"),
+    "codecs": ("codecs_bench", "the codecs of EasyMagpie and VoiceChat beside NVIDIA's"),
 }
 
 
@@ -72,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         "--listen-first", type=int, metavar="SECONDS", help="minicpm-o only listens for this long at first"
     )
     talk.add_argument(
-        "--tail", type=_whole(0), metavar="SECONDS", help="silence after IN, for personaplex and moshi (default: 10)"
+        "--tail", type=_whole(0), metavar="SECONDS", help="silence after IN, for frame models (default: 10)"
     )
 
     say = command("say", "speech", "speak text")

@@ -217,10 +217,10 @@ def _load(arguments: Namespace, answers: bool) -> Runtime:
     model, weights = arguments.model, parse_weights(arguments.weights)
     if model == "cascade" and not answers:
         model, weights = "piper", cascade_parts(weights)["voice"]
-    if model == "piper" and answers:
-        raise Unsupported("piper only reads text aloud: use `antiphon say`, or --model cascade")
     if model in MODELS:
         kind = MODELS[model].kind
+        if answers and kind is Kind.SPEECH:
+            raise Unsupported(f"{model} only reads text aloud: use `antiphon say`, or --model cascade")
         if not answers and kind is not Kind.SPEECH:
             raise Unsupported(f"{model} converses, and does not read text aloud: use `antiphon talk`")
         if kind is Kind.FRAME and arguments.text is not None:

@@ -5,7 +5,6 @@ import pytest
 import torch
 from harness import (
     COMMIT,
-    PATIENCE,
     assert_same,
     conversation,
     held,
@@ -16,6 +15,7 @@ from harness import (
     run_together,
     send,
     sound,
+    wait_for,
     wait_until_idle,
     watching,
 )
@@ -31,6 +31,7 @@ from antiphon.scheduler.session import Kind
 pytestmark = pytest.mark.parametrize("model", MODELS)
 
 LIMITS = {"minicpm-o": {"context_tokens": 224}}  # so that one conversation slides its window
+SHARED = {"talker.prefill", "talker.prompt"}  # stages whose work later callers inherit
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +107,8 @@ def test_a_reused_slot_equals_a_fresh_one(model):
             with held(runtime, stage.name) as reached:
                 session = runtime.open(seed=9, **own)
                 send(session, [*conversation(runtime, 3), None])
-                assert reached.wait(PATIENCE)
+                wait_for(lambda: reached.is_set() or session.done)  # noqa: B023
+                assert reached.is_set() or stage.name in SHARED
                 session._ask_to_close()
             session.close()
             assert_same(fresh, run(runtime, *conversation(runtime)))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from antiphon._cli import main
-from antiphon.profiling import graph_check, host_bench, policy_bench
+from antiphon.profiling import gpu_check, graph_check, host_bench, policy_bench
 from antiphon.profiling.counting import count
 from antiphon.profiling.tables import markdown
 
@@ -39,10 +39,10 @@ def test_the_graph_check_catches_a_replay_that_does_nothing(monkeypatch):
     assert passed == {"vad": True, "ear": True, "thinker": True, "voice.vocoder": False}
 
 
-def test_the_graph_check_covers_every_stage_of_a_unit():
-    passed = {row["stage"]: row["passed"] for row in graph_check.run(torch.device("cpu"), "minicpm-o", "tiny")}
-    names = ("ear", "thinker.unit", "thinker", "talker.unit", "talker", "token2wav.flow", "token2wav.vocoder")
-    assert passed == dict.fromkeys(names, True)
+@pytest.mark.parametrize("model", gpu_check.MODEL_PARTS)
+def test_the_graph_check_passes_on_each_model_with_fp8_pages(model):
+    passed = [row["passed"] for row in graph_check.run(torch.device("cpu"), model, "tiny", "fp8")]
+    assert set(passed) == {True}
 
 
 def test_operators_and_syncs_are_counted():

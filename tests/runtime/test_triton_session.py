@@ -53,6 +53,22 @@ def personaplex(device):
         return run_together(runtime, [([sound(seconds, seed)], {"instructions": "", "seed": seed}) for seed in (0, 1)])
 
 
+def voicechat(device):
+    with load("voicechat", device=device, sessions=2, context_tokens=64) as runtime:
+        seconds = 4 if DEVICE == "cuda" else 0.16
+        return run_together(
+            runtime, [([sound(seconds, seed)], {"instructions": "Hi", "seed": seed}) for seed in (0, 1)]
+        )
+
+
+def easymagpie(device):
+    with load("easymagpie", device=device, sessions=2) as runtime:
+        script = ["It is cut in", "side a word."] if DEVICE == "cuda" else ["I"]
+        return run_together(
+            runtime, [(script, {"seed": seed, "max_seconds": 9 if DEVICE == "cuda" else 0.2}) for seed in (0, 1)]
+        )
+
+
 class Codes:
     def __init__(self, s, *_):
         self._s = s
@@ -61,7 +77,12 @@ class Codes:
         await self._s.speak(np.array(codes, np.float32), 25)
 
 
-@pytest.fixture(params=[cascade, *(pytest.param(model, marks=pytest.mark.full) for model in (minicpm_o, personaplex))])
+@pytest.fixture(
+    params=[
+        cascade,
+        *(pytest.param(model, marks=pytest.mark.full) for model in (minicpm_o, personaplex, voicechat, easymagpie)),
+    ]
+)
 def converse(request):
     return request.param
 
