@@ -6,7 +6,6 @@ from torch import Tensor
 
 from antiphon.kernels.conformer import EPS, gated_conv, relative_attention
 from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.voicechat._tensors import exact
 from antiphon.model_defs.voicechat.config import PerceptionConfig
 from antiphon.model_defs.weights import Weights
 
@@ -53,14 +52,14 @@ class _Layer:
         self._norms = [_Norm(weights, f"norm_{name}", width) for name in ("self_att", "conv", "out")]
 
         self._qkv = weights.linear(torch.cat([attention.get(f"linear_{n}.weight", width, width) for n in "qkv"]))
-        self._positions = F.linear(distances, exact(attention, "linear_pos.weight", width, width)).unflatten(1, head)
-        self._biases = torch.stack([exact(attention, f"pos_bias_{name}", *head) for name in "uv"])
+        self._positions = F.linear(distances, attention.exact("linear_pos.weight", width, width)).unflatten(1, head)
+        self._biases = torch.stack([attention.exact(f"pos_bias_{name}", *head) for name in "uv"])
         self._out = weights.linear(attention.get("linear_out.weight", width, width))
 
         self._widen = weights.linear(conv.get("pointwise_conv1.weight", 2 * width, width, 1)[..., 0])
-        self._taps = exact(conv, "depthwise_conv.weight", width, 1, c.taps)[:, 0].T.flip(0).contiguous()
+        self._taps = conv.exact("depthwise_conv.weight", width, 1, c.taps)[:, 0].T.flip(0).contiguous()
         # A LayerNorm, despite its name.
-        self._conv_norm = torch.stack([exact(conv, f"batch_norm.{name}", width) for name in ("weight", "bias")])
+        self._conv_norm = torch.stack([conv.exact(f"batch_norm.{name}", width) for name in ("weight", "bias")])
         self._mix = weights.linear(conv.get("pointwise_conv2.weight", width, width, 1)[..., 0])
 
     def __call__(self, x: Tensor, slots: Tensor, frames: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from antiphon.kernels import paged_attention, rms_norm, rope_write
 from antiphon.kernels.linear import Linear
 from antiphon.kernels.rope import Rotation
 from antiphon.model_defs.memory import Memory, PagedKV, Span
-from antiphon.model_defs.voicechat._tensors import exact
 from antiphon.model_defs.voicechat.config import GemmaConfig, TalkerConfig
 from antiphon.model_defs.weights import Weights
 
@@ -21,7 +20,7 @@ LOCAL_THETA, GLOBAL_THETA = 1e4, 1e6
 
 def gain(weights: Weights, name: str, width: int) -> Tensor:
     """A norm stores its gain less one. The sum stays float32, as bfloat16 would round small weights away."""
-    return exact(weights, f"{name}.weight", width) + 1
+    return weights.exact(f"{name}.weight", width) + 1
 
 
 def frequencies(theta: float, head_dim: int, device: torch.device) -> Tensor:
@@ -48,7 +47,7 @@ class FeedForward:
         float32: bool = False,
     ) -> None:
         def linear(names: list[str], *shape: int) -> Linear:
-            parts = [(exact if float32 else Weights.get)(weights, f"mlp.{n}_proj.weight", *shape) for n in names]
+            parts = [(Weights.exact if float32 else Weights.get)(weights, f"mlp.{n}_proj.weight", *shape) for n in names]
             return Linear(torch.cat(parts)) if float32 else weights.linear(torch.cat(parts))
 
         self._before, self._after = (gain(weights, name, width) for name in norms)

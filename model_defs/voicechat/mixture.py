@@ -14,7 +14,6 @@ from antiphon.kernels.codebook import codebook_sum, nearest_codes, pack_codebook
 from antiphon.kernels.linear import Linear
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.sampler import Sampling, stream_keys
-from antiphon.model_defs.voicechat._tensors import exact
 from antiphon.model_defs.voicechat.config import TalkerConfig
 from antiphon.model_defs.voicechat.gemma import EPS, FeedForward, gain
 from antiphon.model_defs.weights import Weights
@@ -39,10 +38,10 @@ class Mixture:
         ]
         self._norm = gain(stack, str(m.layers), width)
         outputs = {"logits": m.components, "else": c.latent, "logs": 1}
-        self._head = Linear(torch.cat([exact(weights, f"proj_{n}.weight", size, width) for n, size in outputs.items()]))
+        self._head = Linear(torch.cat([weights.exact(f"proj_{n}.weight", size, width) for n, size in outputs.items()]))
         self._sizes = list(outputs.values())
-        self._down = exact(weights, "proj_mus.weight", m.components * m.rank, width).view(-1, m.rank, width)
-        self._up = exact(weights, "low_mat", m.components, c.latent, m.rank)
+        self._down = weights.exact("proj_mus.weight", m.components * m.rank, width).view(-1, m.rank, width)
+        self._up = weights.exact("low_mat", m.components, c.latent, m.rank)
 
         self._passes = [pack_codebooks(vectors[first:end]) for first, end in schedule(c.codebooks, m.exponent)]
         self._settings = torch.tensor([Sampling(temperature=1.0, top_p=m.top_p)], device=weights.device)

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.voicechat._tensors import buffer, exact
 from antiphon.model_defs.voicechat.config import PerceptionConfig
 from antiphon.model_defs.voicechat.conformer import Conformer
 from antiphon.model_defs.weights import Weights
@@ -46,8 +45,8 @@ class Perception:
 
 class _LogMel:
     def __init__(self, c: PerceptionConfig, weights: Weights, memory: Memory) -> None:
-        window = buffer(weights, "window", torch.hann_window(_WINDOW, periodic=False))
-        self._filters = buffer(weights, "fb", mel_filters(c.mels, _FFT, _RATE, _RATE / 2)[None])[0].repeat(1, 2)
+        window = weights.buffer("window", torch.hann_window(_WINDOW, periodic=False))
+        self._filters = weights.buffer("fb", mel_filters(c.mels, _FFT, _RATE, _RATE / 2)[None])[0].repeat(1, 2)
         # The transform as a product: real parts, then imaginary ones. A graph then needs no FFT plan.
         angles = torch.outer(torch.arange(_FFT // 2 + 1), torch.arange(_WINDOW)).double() * (2 * math.pi / _FFT)
         self._basis = torch.cat([angles.cos(), angles.sin()]).float().to(weights.device) * window
@@ -73,7 +72,7 @@ class _Subsampling:
     def __init__(self, c: PerceptionConfig, weights: Weights) -> None:
         def conv(index: int, *shape: int) -> tuple[Tensor, Tensor]:
             own = weights / "conv" / index
-            return exact(own, "weight", c.channels, *shape), exact(own, "bias", c.channels)
+            return own.exact("weight", c.channels, *shape), own.exact("bias", c.channels)
 
         self._strided = [conv(index, 1, 3, 3) for index in (0, 2, 5)]
         self._pointwise = [None, *(conv(index, c.channels, 1, 1) for index in (3, 6))]

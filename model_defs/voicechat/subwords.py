@@ -10,7 +10,6 @@ from torch import Tensor
 
 from antiphon.kernels import rms_norm
 from antiphon.kernels.linear import Linear
-from antiphon.model_defs.voicechat._tensors import buffer, exact
 from antiphon.model_defs.voicechat.config import TalkerConfig
 from antiphon.model_defs.voicechat.gemma import EPS, LOCAL_THETA, SCORE_SCALE, Layer, frequencies, gain, rotation
 from antiphon.model_defs.weights import Weights
@@ -25,7 +24,7 @@ class Subwords:
         size = weights.shape(special)[0] if weights.has(special) else c.vocabulary
         spellings, self._blank = _spell(tokenizer, size)
         self._spellings = spellings.to(device)
-        characters = exact(weights, "embed_tokens.weight", self._blank + 1, g.width) * g.width**0.5
+        characters = weights.exact("embed_tokens.weight", self._blank + 1, g.width) * g.width**0.5
         self._characters = characters.to(weights.precision.dtype)
 
         encoder, norms = weights / "backbone.encoder", ("pre_self_attn_layernorm", "post_self_attn_layernorm")
@@ -33,13 +32,13 @@ class Subwords:
         self._norm, self._head = gain(encoder, "norm", g.width), (g.heads, g.head_dim)
         places = torch.arange(spellings.shape[1], device=device)
         self._rotation = rotation(places, frequencies(LOCAL_THETA, g.head_dim, device))
-        self._project = Linear(exact(weights, "proj_embedding.weight", g.width, g.width))
+        self._project = Linear(weights.exact("proj_embedding.weight", g.width, g.width))
 
         # The release's flags do not follow from its tokenizer: they mark the pad token as the end of a turn.
-        continues = buffer(weights, "subword_flag_emb.is_continuation", torch.arange(size + 1) % 2)[:size]
-        self._kinds = continues * 3 + buffer(weights, special, torch.arange(size) % 3)
-        by_continuation = exact(weights, "subword_flag_emb.cont_emb.weight", 2, g.width)
-        by_role = exact(weights, "bos_eos_emb.special_emb.weight", 3, g.width)
+        continues = weights.buffer("subword_flag_emb.is_continuation", torch.arange(size + 1) % 2)[:size]
+        self._kinds = continues * 3 + weights.buffer(special, torch.arange(size) % 3)
+        by_continuation = weights.exact("subword_flag_emb.cont_emb.weight", 2, g.width)
+        by_role = weights.exact("bos_eos_emb.special_emb.weight", 3, g.width)
         self._flags = (by_continuation[:, None] + by_role).flatten(0, 1)
 
     def flags(self, tokens: Tensor) -> Tensor:

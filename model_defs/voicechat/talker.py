@@ -9,7 +9,6 @@ from antiphon.kernels.codebook import codebook_sum
 from antiphon.kernels.linear import Linear
 from antiphon.model_defs.model import Setup
 from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.voicechat._tensors import buffer, exact
 from antiphon.model_defs.voicechat.config import EOS, PAD, TalkerConfig
 from antiphon.model_defs.voicechat.gemma import EPS, Backbone, gain
 from antiphon.model_defs.voicechat.mixture import Mixture
@@ -32,21 +31,21 @@ class Talker:
     ) -> None:
         """The pages hold `context_tokens` frames after the prompt."""
         own, width, memory = weights / "tts_model", c.backbone.width, setup.memory
-        self._vectors = exact(own, "rvq_embs", c.codebooks, c.codebook_size, c.latent)
-        self._embed = Linear(exact(own, "embed_code.weight", width, c.latent))
+        self._vectors = own.exact("rvq_embs", c.codebooks, c.codebook_size, c.latent)
+        self._embed = Linear(own.exact("embed_code.weight", width, c.latent))
         self._subwords = Subwords(c, own / "embed_subword", tokenizer)
         self._fuse = _Fusion(c, own)
         self._backbone = Backbone(c, own / "backbone", memory, PROMPT_ROWS + context_tokens, 2 if c.guidance else 1)
         self._mixture = Mixture(c, own / "mog_head", memory, self._vectors, self._embed)
         self._codes = memory.slot_state(c.codebooks, dtype=torch.int64)
         self._silence_on_eos = c.silence_on_eos
-        silence = buffer(weights, "codec_silence_tokens", torch.arange(c.codebooks) % c.codebook_size)
+        silence = weights.buffer("codec_silence_tokens", torch.arange(c.codebooks) % c.codebook_size)
         self._silence = codebook_sum(silence[None], self._vectors)
         self.kv = self._backbone.kv
 
         # The voice, then a frame of silence that opens speech. Only the last two tokens are spelt out.
-        voice = exact(weights, f"audio_prompt_latents.{c.voice}", 1, PROMPT_ROWS, width)[0]
-        audio = torch.cat([voice[:-1], self._embed(self._silence) + exact(own, "bos_emb", width)])
+        voice = weights.exact(f"audio_prompt_latents.{c.voice}", 1, PROMPT_ROWS, width)[0]
+        audio = torch.cat([voice[:-1], self._embed(self._silence) + own.exact("bos_emb", width)])
         tokens = torch.tensor([PAD] * (PROMPT_ROWS - 1) + [EOS], device=weights.device)
         text = torch.cat([self._subwords.flags(tokens[:-2]), self._subwords(tokens[-2:])])
         self.prompt: Stage = _Prompt(self._backbone, self._fuse(audio, text))
@@ -69,15 +68,15 @@ class _Fusion:
 
     def __init__(self, c: TalkerConfig, weights: Weights) -> None:
         own, width = weights / "gated_fusion_audio_text", c.backbone.width
-        gate, scale = exact(own, "gate", width).sigmoid(), exact(own, "residual_scale").sigmoid()
+        gate, scale = own.exact("gate", width).sigmoid(), own.exact("residual_scale").sigmoid()
 
         def projection(name: str, share: Tensor, divisor: int = 1) -> Linear:
-            weight, bias = exact(own, f"{name}.weight", width, width), exact(own, f"{name}.bias", width)
+            weight, bias = own.exact(f"{name}.weight", width, width), own.exact(f"{name}.bias", width)
             return Linear(weight * share[:, None] / divisor, bias * share)
 
         self._audio = projection("audio_proj", scale * gate, _AUDIO_DIVISOR)
         self._text = projection("text_proj", scale * (1 - gate))
-        self._no_text = self._text(exact(weights, "null_emb", width))
+        self._no_text = self._text(weights.exact("null_emb", width))
         self._norm = gain(own, "final_norm", width)
         self._guided, self._dtype = c.guidance > 0, weights.precision.dtype
 
@@ -92,7 +91,7 @@ class _Fusion:
 class _Prompt(Stage):
     """Writes the voice to a slot's first pages, and leaves nothing else behind: other sessions can share them."""
 
-    name = "talker prompt"
+    name = "talker.prompt"
     max_batch = 1
 
     def __init__(self, backbone: Backbone, rows: Tensor) -> None:
