@@ -105,7 +105,7 @@ def run(device: torch.device, model: str, weights: str, kv_cache: str | None = N
         sessions = [runtime.open(seed=seed, **settings) for seed in range(CALLERS)]
         for seed, session in enumerate(sessions):
             if runtime._model.kind is not Kind.SPEECH:
-                session.send(np.random.default_rng(seed).uniform(-0.3, 0.3, 20_000))
+                session.send(np.random.default_rng(seed).uniform(-0.3, 0.3, 20_000), runtime._model.input_rate)
             session.send(None)
         for session in sessions:
             *_, done = session

@@ -54,7 +54,7 @@ class Tick(Stage):
         `kept` of the positions before this one are in the pages. `forced` [2, STREAMS] overrides this row and the next,
         where it is not negative. Unless a row `hears` or `speaks`, that side of the codec stands still.
         """
-        heard = self.mimi.encode(slots * hears, samples)
+        heard = self.mimi.encode(slots * hears, samples) * hears[:, None]
         row = self._row[slots]
         row[:, USER] = heard[:, 0]
         forced, free = forced.permute(1, 2, 0), forced.permute(1, 2, 0) < 0

@@ -50,7 +50,9 @@ def minicpm_o(device):
 def personaplex(device):
     with load("personaplex", device=device, sessions=2, context_tokens=64) as runtime:
         seconds = 4 if DEVICE == "cuda" else 0.08  # on a card, past the window
-        return run_together(runtime, [([sound(seconds, seed)], {"instructions": "", "seed": seed}) for seed in (0, 1)])
+        return run_together(
+            runtime, [([(sound(1.5 * seconds, seed), 24_000)], {"instructions": "", "seed": seed}) for seed in (0, 1)]
+        )
 
 
 def voicechat(device):
