@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,6 +21,7 @@ from antiphon.scheduler.errors import WeightsError
 CHUNK_SIZES = (1, 2, 4, 8, 16)  # frames
 
 _FOLDER = Path("codec_native")
+_WIDE = 256  # channels. Layers this wide run at 450 Hz or less, so a chunk gives them few steps
 _ALIGNMENT = 16  # values. Triton's loads are wide only from addresses and strides that it divides
 
 
@@ -140,7 +141,8 @@ def _layers(c: CodecConfig, weights: Weights) -> list[_Layer]:
 
 
 def _conv(weights: Weights, *shape: int) -> ConvWeight:
-    return pack_conv(weights.exact("conv.weight", *shape), weights.exact("conv.bias", shape[0]))
+    conv = pack_conv(weights.exact("conv.weight", *shape), weights.exact("conv.bias", shape[0]))
+    return replace(conv, short=min(shape[:2]) >= _WIDE)
 
 
 def _snake(weights: Weights, channels: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -75,7 +75,12 @@ class _Block:
 
 
 def _pointwise(weights: Weights, outputs: int, inputs: int) -> ConvWeight:
-    return pack_conv(weights.exact("weight", outputs, inputs, 1), weights.exact("bias", outputs))
+    return _product(pack_conv(weights.exact("weight", outputs, inputs, 1), weights.exact("bias", outputs)))
+
+
+def _product(conv: ConvWeight) -> ConvWeight:
+    """With one tap it is a matrix product, and a CPU runs it faster as one."""
+    return replace(conv, short=True)
 
 
 class Codec:
@@ -90,9 +95,9 @@ class Codec:
         for width, stride in zip(c.widths, c.strides, strict=True):
             upsampler = pack_conv_transpose(layers.exact(f"{index}.weight", inputs, width, stride), None, stride)
             blocks = [_Block(layers / (index + 1 + block), width, c.taps, memory) for block in range(c.blocks)]
-            self._levels.append((upsampler, blocks))
+            self._levels.append((_product(upsampler), blocks))
             index, inputs = index + 1 + c.blocks, width
-        self._head = pack_conv(layers.exact(f"{index}.weight", c.fft_size + 2, inputs, 1), None)
+        self._head = _product(pack_conv(layers.exact(f"{index}.weight", c.fft_size + 2, inputs, 1), None))
         self._basis = fourier_basis(c.fft_size).to(memory.device)
         self._spectra = memory.slot_state(c.fft_size // c.fft_hop, c.fft_size + 2, fill=SILENT)
 

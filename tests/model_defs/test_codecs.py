@@ -26,6 +26,8 @@ from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Precision, Setup
 from antiphon.model_defs.voicechat import codec as voicechat
 from antiphon.model_defs.weights import Weights, safetensors_loaders
+from antiphon.profiling import codecs_bench, codecs_peer
+from antiphon.profiling.references import reference
 from antiphon.scheduler.errors import WeightsError
 
 SLOTS = torch.tensor([3, 1])
@@ -200,3 +202,18 @@ def test_voicechat_refuses_a_codec_of_another_kind(change, message):
     config["model"]["speech_generation"]["model"]["codec_config"] |= change
     with pytest.raises(WeightsError, match=message):
         voicechat.CodecConfig.from_json(config)
+
+
+def test_the_benchmark_runs_with_and_without_its_peers(monkeypatch):
+    cpu = torch.device("cpu")
+    rows = codecs_bench.run(cpu, [2], weights="tiny")
+    assert [(row["codec"], row["streams"], row["frames"]) for row in rows] == [
+        ("easymagpie", 2, 8),
+        ("voicechat", 2, 1),
+    ]
+    assert all(row["ratio"] == row["peer_ms"] / row["ours_ms"] for row in rows)
+
+    monkeypatch.setattr(codecs_peer, "reference", lambda *_: reference("absent.models"))
+    assert [row["ratio"] for row in codecs_bench.run(cpu, [1], required=False, weights="tiny")] == [None, None]
+    with pytest.raises(ImportError, match="make references"):
+        codecs_bench.run(cpu, weights="tiny")

@@ -1,21 +1,18 @@
 import torch
 
-import antiphon
-from antiphon.model_defs.easymagpie import codec as magpie
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
-from antiphon.model_defs.voicechat import codec as voicechat
-from antiphon.model_defs.weights import Weights
+from antiphon.kernels.conv import pack_conv, stream_conv
+from antiphon.kernels.depthwise import pack_depthwise, pack_depthwise_transpose, stream_depthwise
 
 from . import empty
 
-KERNELS = ["depthwise"]  # and every variant of the convolution that EasyMagpie and VoiceChat use
+KERNELS = ["depthwise"]  # and what EasyMagpie and VoiceChat add to the convolution, on its largest tile
 
 
 def run(rows):
-    memory, slots = Memory(64, torch.device("meta")), empty(rows, dtype=torch.int64)
-    setup = Setup("random", Precision.FLOAT32, antiphon.Limits(sessions=64), memory)
-    codes, first = empty(rows, min(rows, 16), 8, dtype=torch.int64), empty(rows, dtype=torch.bool)
-    magpie.Codec("random", setup, 8, 1024).forward(slots, codes, first)
-    weights = Weights("random", None, memory.device, setup.precision)
-    voicechat.Codec(voicechat.RELEASED_CODEC, weights, memory)(slots, empty(rows, 31, dtype=torch.int64))
+    slots = empty(rows, dtype=torch.int64)
+    x, state, snake = empty(rows, 2 * rows, 1536), empty(9, 6, 1536), empty(2, 384)
+    stream_conv(x, pack_conv(empty(768, 1536, 7), empty(768)), state, slots, residual=x[..., :768], half_snake=snake)
+    stream_conv(x, pack_conv(empty(6144, 1536, 1), empty(6144)), None, slots, gelu=True)
+    stream_depthwise(x, pack_depthwise(empty(1536, 1, 7), empty(1536)), state, slots, norm=empty(2, 1536))
+    upsampler = pack_depthwise_transpose(empty(128, 1, 14), empty(32), 7)
+    stream_depthwise(empty(rows, 126 * rows, 128), upsampler, empty(9, 1, 128), slots, half_snake=empty(2, 16))
