@@ -1,5 +1,6 @@
 """Nemotron-H: each layer is a norm and one mixer, which is Mamba-2, attention, an MLP or a mixture of experts."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -62,21 +63,26 @@ class NemotronConfig:
             raise Unsupported(f"the backbone's pattern is not supported: {pattern!r}")
         if config["mlp_hidden_act"] not in _ACTIVATIONS:
             raise Unsupported(f"the backbone's mlp_hidden_act is not supported: {config['mlp_hidden_act']!r}")
-        keys = "n_routed_experts num_experts_per_tok moe_intermediate_size moe_shared_expert_intermediate_size"
-        experts = [config[key] if "E" in pattern else 0 for key in keys.split()]
+        routed = config if "E" in pattern else defaultdict(int)
         return cls(
             pattern,
-            *(config[key] for key in ("hidden_size", "mamba_num_heads", "mamba_head_dim", "ssm_state_size")),
-            config.get("n_groups") or config["mamba_num_groups"],
-            config["num_attention_heads"],
-            config["num_key_value_heads"],
-            config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
-            config["mlp_hidden_act"],
-            config["intermediate_size"] if "-" in pattern else 0,
-            *experts,
-            config.get("routed_scaling_factor", 1.0),
-            config["conv_kernel"],
-            config["layer_norm_epsilon"],
+            width=config["hidden_size"],
+            mamba_heads=config["mamba_num_heads"],
+            mamba_head_dim=config["mamba_head_dim"],
+            state_size=config["ssm_state_size"],
+            groups=config.get("n_groups") or config["mamba_num_groups"],
+            heads=config["num_attention_heads"],
+            kv_heads=config["num_key_value_heads"],
+            head_dim=config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
+            activation=config["mlp_hidden_act"],
+            mlp_width=config["intermediate_size"] if "-" in pattern else 0,
+            experts=routed["n_routed_experts"],
+            chosen_experts=routed["num_experts_per_tok"],
+            expert_width=routed["moe_intermediate_size"],
+            shared_width=routed["moe_shared_expert_intermediate_size"],
+            expert_scale=config.get("routed_scaling_factor", 1.0),
+            taps=config["conv_kernel"],
+            eps=config["layer_norm_epsilon"],
         )
 
     @property

@@ -84,13 +84,23 @@ _PHONEMES = Phonemes(1, 2051, 2048, 2049, 2050)
 # No config of the served model is public. This is NVIDIA's training example, with the experts that a report gives.
 LIKELY = Config(
     NemotronConfig("MEMEM*" * 8, 1536, 64, 24, 128, 8, 12, 4, 128, "silu", 0, 24, 4, 768, 2048, 2.5),
-    *(131_075, 131_073, _PHONEMES),
-    *(1536, 3, 12, 1536),
+    texts=131_075,
+    text_eos=131_073,
+    phonemes=_PHONEMES,
+    local_width=1536,
+    local_layers=3,
+    local_heads=12,
+    code_width=1536,
 )
 TINY = Config(
     NemotronConfig("ME*", 32, 4, 8, 16, 2, 2, 1, 16, "silu", 0, 4, 2, 16, 24, 2.5),
-    *(258, 257, _PHONEMES),
-    *(32, 1, 2, 32),
+    texts=258,
+    text_eos=257,
+    phonemes=_PHONEMES,
+    local_width=32,
+    local_layers=1,
+    local_heads=2,
+    code_width=32,
     codebooks=2,
     steps_per_token=1,
 )

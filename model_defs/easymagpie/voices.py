@@ -60,7 +60,7 @@ class Voices:
 
     def _registered(self, folder: Path) -> dict[str, Voice]:
         """A voice is `name` in its first language, and `name:language` in each."""
-        registry, voices = read_json(folder / "contexts.json"), {}
+        registry, voices = read_json(folder / "contexts.json"), dict[str, Voice]()
         tensors = safetensors_loaders(folder / "contexts.safetensors")
         with reading(folder / "contexts.json"):
             for speaker, languages in registry["voice_contexts"].items():

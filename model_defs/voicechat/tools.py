@@ -28,7 +28,7 @@ log = logging.getLogger("antiphon")
 
 def parse_tools(text: str | None) -> list[dict[str, Any]]:
     """Each may be bare, or wrapped in {"type": "function", "function": ...} as OpenAI's are."""
-    given, tools = json.loads(text or "[]"), []
+    given, tools = json.loads(text or "[]"), list[dict[str, Any]]()
     if not isinstance(given, list):
         raise InvalidInput(f"tools must be a list, not {type(given).__name__}")
     for number, entry in enumerate(given):

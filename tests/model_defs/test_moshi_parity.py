@@ -140,8 +140,9 @@ def test_personaplex_equals_the_package_with_a_window_of_one_key_less(personaple
         result = run(runtime, (heard.ravel(), 24_000), **settings, **GREEDY)
 
     if voice == "packaged":
-        with prompts.tarfile.open(Checkpoint(personaplex).file("voices.tgz")) as archive, mock.patch.object(
-            torch, "load", return_value=torch.load(archive.extractfile("voices/NATF2.pt"), "cpu")
+        with (
+            prompts.tarfile.open(Checkpoint(personaplex).file("voices.tgz")) as archive,
+            mock.patch.object(torch, "load", return_value=torch.load(archive.extractfile("voices/NATF2.pt"), "cpu")),
         ):
             saved = prompts.load_voice_prompt("NATF2.pt", load_audio=None)
     else:
@@ -215,7 +216,5 @@ def test_the_logit_error_of_fp8_pages(moshiko):
     for name, exact, rough in zip(("text", "audio"), *logits, strict=True):
         error, agreed = rough - exact, (rough.argmax(1) == exact.argmax(1)).float().mean()
         share = error.square().mean().sqrt() / exact.std()
-        print(
-            f"{name}: RMS error {share:.2%} of the logits' deviation, at most {error.abs().max():.3f}; {agreed:.1%} agree"
-        )
+        print(f"{name}: RMS error {share:.2%} of the deviation, at most {error.abs().max():.3f}; {agreed:.1%} agree")
         assert 0 < share < 0.05

@@ -16,6 +16,7 @@ from antiphon.profiling.references import reference
 
 SMALL = {"dim": 256, "num_heads": 2, "num_layers": 2, "hidden_scale": 0.75}
 SMALL |= {"depformer_dim": 128, "depformer_num_heads": 2, "depformer_num_layers": 2, "depformer_dim_feedforward": 96}
+WORDS = "You are a wise and friendly teacher . <system> naïve questions provide clear engaging advice quickly"
 TIMELINE = "sglang_omni.models.personaplex.timeline"
 
 
@@ -41,9 +42,7 @@ def write_checkpoint(folder, personaplex=False):
         tensors[name] = (noise * scale + ("alpha" in name)).bfloat16()
     tensors["text_linear.weight"][300:] *= 0.1  # so that it mostly writes pieces that the tokenizer has
     save_file(tensors, folder / "model.safetensors")
-    words = (
-        ["You", "are", "a", "wise", "and", "friendly", "teacher", ".", "<system>", "naïve", "questions", "provide", "clear", "engaging", "advice", "quickly"]
-    )
+    words = WORDS.split()
     with open(folder / "tokenizer_spm_32k_3.model", "wb") as file:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(" ".join(words[index:] + words[:index]) for index in range(len(words))),
