@@ -47,7 +47,8 @@ class FeedForward:
         float32: bool = False,
     ) -> None:
         def linear(names: list[str], *shape: int) -> Linear:
-            parts = [(Weights.exact if float32 else Weights.get)(weights, f"mlp.{n}_proj.weight", *shape) for n in names]
+            get = weights.exact if float32 else weights.get
+            parts = [get(f"mlp.{n}_proj.weight", *shape) for n in names]
             return Linear(torch.cat(parts)) if float32 else weights.linear(torch.cat(parts))
 
         self._before, self._after = (gain(weights, name, width) for name in norms)
