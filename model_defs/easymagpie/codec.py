@@ -21,7 +21,7 @@ from antiphon.scheduler.errors import WeightsError
 CHUNK_SIZES = (1, 2, 4, 8, 16)  # frames
 
 _FOLDER = Path("codec_native")
-_WIDE = 256  # channels. Layers this wide run at 450 Hz or less, so a chunk gives them few steps
+_WIDE = 256  # outputs. Layers this wide come before most of the upsampling, so a chunk gives them few steps
 _ALIGNMENT = 16  # values. Triton's loads are wide only from addresses and strides that it divides
 
 
@@ -47,10 +47,11 @@ class CodecConfig:
         if config["activation"] != "half_snake":
             raise WeightsError(f"the codec's activation is {config['activation']!r}; only 'half_snake' is supported")
         sizes: dict[str, Any] = {field.name: config[field.name] for field in fields(cls)}
-        return cls(**sizes | {name: tuple(size) for name, size in sizes.items() if isinstance(size, list)})
+        sizes |= {name: tuple(size) for name, size in sizes.items() if isinstance(size, list)}
+        return cls(**sizes)
 
 
-TINY_CODEC = CodecConfig(16, 16, 1, (2,), (16,), (9, 7, 7), (8, 4, 2), resblock_kernel_size=3, num_codebooks=2)
+TINY_CODEC = CodecConfig(16, 16, 0, (2,), (16,), (9, 7, 7), (8, 4, 2), resblock_kernel_size=3, num_codebooks=2)
 
 
 class _Layer(NamedTuple):
@@ -64,7 +65,6 @@ class Codec(Stage):
 
     name = "codec"
     graphed = True
-    max_batch = 32
 
     def __init__(self, source: str, setup: Setup, codebooks: int, codes: int) -> None:
         c, weights = _load(source, setup)
@@ -75,6 +75,7 @@ class Codec(Stage):
             )
         self.rate = c.output_sample_rate
         self.hop = math.prod(c.pre_upsample_rates + c.resblock_upsample_rates)
+        self.max_batch = setup.heavy_batch
         self._codebooks = codebooks
         self._digits = _digits(c.num_levels_per_group).to(setup.device)
         with reading(weights.source):
@@ -142,7 +143,7 @@ def _layers(c: CodecConfig, weights: Weights) -> list[_Layer]:
 
 def _conv(weights: Weights, *shape: int) -> ConvWeight:
     conv = pack_conv(weights.exact("conv.weight", *shape), weights.exact("conv.bias", shape[0]))
-    return replace(conv, short=min(shape[:2]) >= _WIDE)
+    return replace(conv, short=shape[0] >= _WIDE)
 
 
 def _snake(weights: Weights, channels: int) -> Tensor:
