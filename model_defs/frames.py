@@ -12,7 +12,6 @@ FRAME_SECONDS = 0.08
 
 # A live caller that stalls while the model is speaking is given silence, until the model has finished.
 STALL_SECONDS = 0.5
-PAUSE_FRAMES = 25  # without text, after which it has finished
 MOST_SUPPLIED_FRAMES = 750
 
 
@@ -21,8 +20,12 @@ class FrameCall(ABC):
         self._s, self._output_rate = s, output_rate
         self._frame_samples = round(s.input.rate * FRAME_SECONDS)
         self._partial: Samples = np.zeros(0, np.float32)
-        self._quiet = PAUSE_FRAMES  # since its last text
         self._begun = False  # its text
+
+    @property
+    @abstractmethod
+    def _busy(self) -> bool:
+        """Whether the model is in the middle of an answer."""
 
     @abstractmethod
     async def _answer(self, samples: Samples) -> tuple[Samples, str]:
@@ -48,15 +51,16 @@ class FrameCall(ABC):
             await self._frame()
 
     async def _receive(self, request: Request) -> Piece | None:
-        s, due = self._s, self._s.now + STALL_SECONDS
+        s, earliest = self._s, self._s.now + STALL_SECONDS
         for _ in range(MOST_SUPPLIED_FRAMES * s.live):
-            if self._quiet >= PAUSE_FRAMES:
+            if not self._busy:
                 break
-            await s.until_at_most(due, lambda: request.pieces or request.committed)
+            await s.until_at_most(
+                max(earliest, s.deadline - 2 * FRAME_SECONDS), lambda: request.pieces or request.committed
+            )
             if request.pieces or request.committed:
                 break
             await self._frame()
-            due = s.deadline - 2 * FRAME_SECONDS
         return await s.receive(request)
 
     async def _frame(self) -> None:
@@ -65,7 +69,6 @@ class FrameCall(ABC):
         if len(samples) < self._frame_samples:
             samples = np.pad(samples, (0, self._frame_samples - len(samples)))
         speech, text = await self._answer(samples)
-        self._quiet = 0 if text else self._quiet + 1
         if text := text if self._begun else text.lstrip():
             self._begun = True
             await self._s.emit(Text(text))

@@ -16,6 +16,8 @@ SNAPSHOTS = 4  # each is as large as a session's state
 class Snapshots(Stage):
     """They are rows of the state itself, past the last slot. As a stage, it copies one row to another."""
 
+    max_batch = 1  # the copy goes through a temporary as large as its rows
+
     def __init__(self, name: str, pool: PagePool, states: list[Tensor]) -> None:
         self.name = name
         self._pool, self._states = pool, states
@@ -33,9 +35,13 @@ class Snapshots(Stage):
 
     async def begin(self, s: Session, key: Hashable, tokens: int, read: Callable[[], Awaitable[None]]) -> None:
         """Starts the session's sequence afresh from a prompt of `tokens`. Unless it is at hand, `read` computes it."""
-        pages = s.pages[self._pool]
-        pages.trim(0)
-        row = self._row_of(key)
+        s.pages[self._pool].trim(0)
+        await s.in_turn((self, key), lambda: self._restore_or_read(s, key, tokens, read))
+
+    async def _restore_or_read(
+        self, s: Session, key: Hashable, tokens: int, read: Callable[[], Awaitable[None]]
+    ) -> None:
+        pages, row = s.pages[self._pool], self._row_of(key)
         if row and pages.adopt(key):
             await self._copy(s, row, key, row, s.slot)
             return

@@ -58,6 +58,8 @@ def run(path: Path, output: Path, device: torch.device, settings: Settings) -> R
     """Writes the audio under `output`. A target that fails is a row of the report, and raises nothing."""
     if settings.model not in MODELS:
         raise Unsupported(f"there is no model {settings.model!r}: the models are {', '.join(MODELS)}")
+    if "text" not in MODELS[settings.model].settings:
+        raise Unsupported(f"{settings.model} only listens, so it cannot be given text to read")
     clones, precision = MODELS[settings.model].clones, choose_precision(settings.precision, device)
     path = find_list(path, settings.language)
     listed = read_targets(path)

@@ -1,7 +1,7 @@
 """Admits sessions, runs their coroutines, and ends them. Time is an argument, and stages are run by the caller."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from heapq import heappop, heappush
 from itertools import count
 from operator import attrgetter
@@ -11,7 +11,7 @@ from antiphon.scheduler.errors import AntiphonError, AtCapacity, FellBehind, Mod
 from antiphon.scheduler.events import Done, Reason
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.pages import SCRATCH
-from antiphon.scheduler.session import Plan, Session
+from antiphon.scheduler.session import Plan, Session, Turns
 from antiphon.scheduler.tasks import Alarm, Call, Repeat, Task
 from antiphon.scheduler.waves import Waves
 
@@ -36,6 +36,7 @@ class Scheduler:
         self._touched: dict[Session, None] = {}
         self._yielded: list[Task] = []  # they go on at the next step
         self._alarms: list[tuple[float, int, Session]] = []  # a heap; one that is no longer awaited rings harmlessly
+        self._turns: dict[Hashable, list[Session]] = {}
         self._serial = count()
         self._now = 0.0
         self._lag_checked = -math.inf
@@ -49,7 +50,7 @@ class Scheduler:
         for pool, pages in plan.pages.items():
             if pages > (left := pool.size - pool.reserved):
                 raise AtCapacity(f"the {pool.name} has {left} pages left and the session needs {pages} (limit: pages)")
-        session = Session(plan, self.free_slots.pop(), self.limits)
+        session = Session(plan, self.free_slots.pop(), self.limits, Turns(self._turns, self.touch))
         self.sessions.add(session)
         if plan.live:
             self.live.add(session)
@@ -63,7 +64,7 @@ class Scheduler:
 
     def wake_at(self) -> float:
         """When to call `next_wave` again if nothing is touched before then."""
-        if self._yielded:
+        if self._yielded or self._touched:
             return self._now
         waiting = any(session.input.samples or session.stalled_samples for session in self.live)
         alarm = self._alarms[0][0] if self._alarms else math.inf

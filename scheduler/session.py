@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sized
+from collections.abc import Awaitable, Callable, Generator, Hashable, Mapping, Sized
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import coroutine
-from typing import Any
+from typing import Any, NamedTuple
 
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, Samples, Text, ToolCall
@@ -42,8 +42,15 @@ class Plan:
     max_seconds: float | None = None
 
 
+class Turns(NamedTuple):
+    """What sessions share, so that they can wait for each other."""
+
+    waiting: dict[Hashable, list[Session]]  # behind the one whose turn it is
+    touch: Callable[[Session], None]
+
+
 class Session:
-    def __init__(self, plan: Plan, slot: int, limits: Limits) -> None:
+    def __init__(self, plan: Plan, slot: int, limits: Limits, turns: Turns) -> None:
         self.kind = plan.kind
         self.live = plan.live
         self.slot = slot
@@ -60,6 +67,7 @@ class Session:
         self.stalled_samples = 0  # taken in while paused, since the caller last read
         self.tool_calls: set[str] = set()  # that have had no reply
         self.parked: dict[Task, Condition] = {}
+        self._turns = turns
         self._dry_at = 0.0
         self._max_seconds = plan.max_seconds or math.inf
         self._received_samples = 0
@@ -174,6 +182,29 @@ class Session:
         """Waits for `items` to hold something. False if it is empty and its producer has ended."""
         await self.until(lambda: len(items) or producer.done)
         return len(items) > 0
+
+    async def in_turn(self, key: Hashable, work: Callable[[], Awaitable[None]]) -> None:
+        """Runs `work` once no other session is running any under this key. Live ones wait only for live ones."""
+        (waiting, touch), key = self._turns, (key, self.live)
+        while (queue := waiting.get(key)) is not None:
+            queue.append(self)
+            await self.until(lambda: waiting.get(key) is not queue)
+        waiting[key] = []
+        try:
+            await work()
+        finally:
+            for session in waiting.pop(key):
+                touch(session)
+
+    async def prompt(self, pool: PagePool, key: Hashable, tokens: int, read: Callable[[], Awaitable[object]]) -> None:
+        """Starts its pages from a shared prompt of `tokens`. Only the first session to want it calls `read`."""
+
+        async def adopt_or_read() -> None:
+            if not self.pages[pool].adopt(key):
+                await read()
+                self.pages[pool].share(key, tokens)
+
+        await self.in_turn((pool, key), adopt_or_read)
 
     async def request(self) -> Request | None:
         """The next request, as soon as it has begun. None once the sentinel is all that is left."""

@@ -64,11 +64,10 @@ class Chat:
         self._refill = frame + (self._room - frame) // 4
 
     async def open(self) -> None:
-        """Puts the instructions in the pages. Only the first session with these instructions computes them."""
+        """Puts the instructions in the pages."""
         opening = self._brief.opening
-        if opening and not self._pages.adopt(opening):
-            await self._feed(opening, 1)
-            self._pages.share(opening, len(opening))
+        if opening:
+            await self._s.prompt(self._thinker.kv.pool, opening, len(opening), lambda: self._feed(opening, 1))
         self._cached = list(opening)
 
     async def write(self, deliver: Callable[[str], Awaitable[None]]) -> Reason:

@@ -10,7 +10,11 @@ MOST_CHARACTERS = 64  # in a word
 
 # No token of a byte-level BPE spans the end of a word, or reaches into a space from before it.
 _WORD = regex.compile(r" ?(?:[^ ]*?[\p{L}\p{M}](?=[^\p{L}\p{M}\p{N}'])|[^ ]+(?= ))")
-_UNSPOKEN = regex.compile(r"[*_`\p{Extended_Pictographic}\p{Emoji_Modifier}\ufe0f]|(?!\s)\p{C}")
+_UNSEEN = regex.compile(r"(?!\s)\p{C}")
+_SYMBOLS = r"[*_`\p{Extended_Pictographic}\p{Emoji_Modifier}\ufe0f]+"
+_BETWEEN_WORDS = regex.compile(rf"(?<=[\p{{L}}\p{{N}}]){_SYMBOLS}(?=[\p{{L}}\p{{N}}])")
+_UNSPOKEN = regex.compile(_SYMBOLS)
+_TRAILING = regex.compile(rf"{_SYMBOLS}\Z")
 _SPACES = regex.compile(r"\s+")
 _SOUND = regex.compile(r"[\p{L}\p{N}]")
 _STOP = regex.compile(r"[.!?][\"')\u2019\u201d]*$")
@@ -32,9 +36,10 @@ class Words:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._held = self._last = ""
+        self._edge = " "  # the last character that was kept, and a symbol if any came after it
 
     def feed(self, text: str, final: bool = False) -> Iterator[Word]:
-        self._held = _SPACES.sub(" ", self._held + _UNSPOKEN.sub("", text))
+        self._held = _SPACES.sub(" ", self._held + self._spoken(text))
         while True:
             found = _WORD.match(self._held, endpos=MOST_CHARACTERS + 1)
             if not found and len(self._held) <= MOST_CHARACTERS and not (final and self._held.strip()):
@@ -43,6 +48,14 @@ class Words:
             text, self._held = self._held[:end], self._held[end:]
             after_stop, self._last = text.startswith(" ") and bool(_STOP.search(self._last)), text
             yield Word(text, self.encode(text), after_stop)
+
+    def _spoken(self, text: str) -> str:
+        """Without symbols. One that joins two words becomes a space, which only the next character can show."""
+        text = self._edge + _UNSEEN.sub("", text)
+        spoken = _UNSPOKEN.sub("", _BETWEEN_WORDS.sub(" ", text))[1:]
+        bare = _TRAILING.sub("", text)
+        self._edge = bare[-1] + "*" * (bare != text)
+        return spoken
 
     def encode(self, text: str) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids

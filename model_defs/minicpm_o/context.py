@@ -56,13 +56,9 @@ class Context:
         self._units = 0
 
     async def open(self) -> None:
-        """Only the first session with this prompt computes it."""
-        prompt = self._prompt
-        if self._pages.adopt(prompt.key):
-            self._fed = len(prompt.tokens) - _HELD
-        else:
-            await self._feed(prompt.tokens[:-_HELD])
-            self._pages.share(prompt.key, self._fed)
+        tokens = self._prompt.tokens[:-_HELD]
+        await self._s.prompt(self._thinker.kv.pool, self._prompt.key, len(tokens), lambda: self._feed(tokens))
+        self._fed = len(tokens)
 
     async def read(self, text: str) -> None:
         tokens = self._thinker.vocabulary.user(text)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,8 @@ from antiphon.model_defs.prefill import Prefill
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.pages import PAGE_TOKENS, pages_for
 from antiphon.scheduler.session import Session
+
+PAUSE_FRAMES = 25  # without text, after which it has finished speaking
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,20 +38,26 @@ class Call(FrameCall):
         self._pages = s.pages[tick.temporal.llama.kv.pool]
         self._position = self._kept = len(brief.rows) - 2
         self._forced, self._free = brief.rows[-2:], np.full_like(brief.rows[-2:], FREE)
+        self._quiet = PAUSE_FRAMES  # since its last text
+
+    @property
+    def _busy(self) -> bool:
+        return self._quiet < PAUSE_FRAMES
 
     async def run(self) -> None:
         s, brief = self._s, self._brief
         if self._position:
-            if not self._pages.adopt(brief.key):
-                await self._prefill.feed(s, brief.rows[:-2], brief.embeddings, 0)
-                self._pages.share(brief.key, self._position)
+            read = partial(self._prefill.feed, s, brief.rows[:-2], brief.embeddings, 0)
+            await s.prompt(self._tick.temporal.llama.kv.pool, brief.key, self._position, read)
             # The prompt's last row needs no audio. Reading it now answers each frame 80 ms sooner than NVIDIA's loop.
             await self._step(np.zeros(FRAME_SAMPLES, np.float32), hears=False)
         await self._converse()
 
     async def _answer(self, samples: Samples) -> tuple[Samples, str]:
         speech, token = await self._step(samples, hears=True)
-        return speech, self._decode(token)
+        text = self._decode(token)
+        self._quiet = 0 if text else self._quiet + 1
+        return speech, text
 
     async def _step(self, samples: Samples, hears: bool) -> tuple[Samples, int]:
         """At position 0 the delayed codes have not begun, so that frame is silence."""

@@ -18,7 +18,7 @@ from antiphon.model_defs.voicechat.tools import ToolChannel
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Session
 
-MOST_CALL_TOKENS = 750  # a minute of them: a call that is still open then is dropped
+MOST_CALL_TOKENS = 750  # a minute of them, with PAD: a call that is still open then is dropped
 
 
 class Marks(NamedTuple):
@@ -45,6 +45,7 @@ class Call(FrameCall):
         self._decode, self._tools = stream_decoder(parts.tokenizer), ToolChannel(tools) if tools else None
         self._last = np.full(2, parts.marks.pad, np.int64)
         self._frames = 0
+        self._speaking = False
         self._span: list[int] | None = None  # the tool call that is being written
         self._forced: deque[int] = deque()
 
@@ -52,24 +53,34 @@ class Call(FrameCall):
         s, tick, prompt = self._s, self._parts.tick, self._prompt
         read = partial(self._parts.prefill.feed, s, np.array(prompt)[:, None], np.zeros((0, 1), np.float32), 0)
         await tick.thinker.backbone.snapshots.begin(s, prompt, len(prompt), read)
-        if not (pages := s.pages[tick.talker.kv.pool]).adopt("voice"):
-            pages.grow(PROMPT_ROWS)
-            await s.call(tick.talker.prompt)
-            pages.share("voice", PROMPT_ROWS)
+        await s.prompt(tick.talker.kv.pool, "voice", PROMPT_ROWS, self._read_voice)
         await self._converse()
+
+    async def _read_voice(self) -> None:
+        talker = self._parts.tick.talker
+        self._s.pages[talker.kv.pool].grow(PROMPT_ROWS)
+        await self._s.call(talker.prompt)
+
+    @property
+    def _busy(self) -> bool:
+        """A turn's text comes early, and its EOS where its speech ends."""
+        return self._speaking or bool(self._forced) or self._span is not None
 
     async def _answer(self, samples: Samples) -> tuple[Samples, str]:
         s, tick, position = self._s, self._parts.tick, len(self._prompt) + self._frames
         s.pages[tick.thinker.backbone.kv.pool].grow(position + 1)
         s.pages[tick.talker.kv.pool].grow(PROMPT_ROWS + self._frames + 1)
-        if self._forced:
+        if self._forced and self._span is None:  # a reply waits for the end of a call that is being written
             self._last[1] = self._forced.popleft()
         speech, self._last = await s.call(tick, samples, self._last, position, self._frames)
         self._frames += 1
         text, function = self._last.tolist()
-        if self._tools and not self._forced:  # under a reply, the head's own tokens are not calls
+        if self._tools and (
+            self._span is not None or not self._forced
+        ):  # under a reply, the head's own tokens are not calls
             await self._follow_call(self._tools, function)
         marks = self._parts.marks
+        self._speaking = text == marks.bos or (self._speaking and text != marks.eos)
         return speech, " " * (text == marks.bos) if text in marks else self._decode(text)
 
     async def _follow_call(self, tools: ToolChannel, token: int) -> None:
@@ -78,9 +89,11 @@ class Call(FrameCall):
             self._span = []
         elif span is not None and token == marks.call_end:
             self._span = None
-            for call in tools.calls(self._parts.tokenizer.decode(span, skip_special_tokens=False)):
+            for call in tools.calls(
+                self._parts.tokenizer.decode([t for t in span if t != marks.pad], skip_special_tokens=False)
+            ):
                 await self._s.emit(call)
-        elif span is not None and token != marks.pad:
+        elif span is not None:
             self._span = [*span, token] if len(span) < MOST_CALL_TOKENS else None
 
     def _note(self, reply: str) -> None:

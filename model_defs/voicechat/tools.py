@@ -3,6 +3,8 @@
 import json
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from antiphon.scheduler.errors import InvalidInput
@@ -58,19 +60,18 @@ class ToolChannel:
         self._count = 0
 
     def calls(self, span: str) -> list[ToolCall]:
-        """A span that does not parse, or that names no tool of ours, is the model's mistake, and is left out."""
-        try:
-            written = json.loads(re.sub(r"^\s*<TOOLCALL>|</TOOLCALL>\s*$", "", span))
-            written = written if isinstance(written, list) else [written]
-            found = [(call["name"], _arguments(call.get("arguments", {}))) for call in written]
-            if not found or not {name for name, _ in found} <= self._names:
-                raise ValueError("it names no tool of this session")
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            log.warning("the model wrote a tool call that cannot be used (%s)", type(error).__name__)
-            return []
-        calls = [ToolCall(f"call_{self._count + n}", *call) for n, call in enumerate(found)]
-        self._count += len(calls)
-        self._spans.append([call.id for call in calls])
+        """A call that does not parse, or that names no tool of ours, is the model's mistake, and is left out."""
+        written, calls = list[Any](), []
+        with _unless_malformed():
+            parsed = json.loads(re.sub(r"^\s*<TOOLCALL>|</TOOLCALL>\s*$", "", span))
+            written = parsed if isinstance(parsed, list) and parsed else [parsed]
+        for call in written:
+            with _unless_malformed():
+                if call["name"] not in self._names:
+                    raise LookupError("it names no tool of this session")
+                calls.append(ToolCall(f"call_{self._count}", call["name"], _arguments(call.get("arguments", {}))))
+                self._count += 1
+        self._spans += [[call.id for call in calls]] * bool(calls)
         return calls
 
     def reply(self, call_id: str, result: object) -> str:
@@ -81,6 +82,14 @@ class ToolChannel:
             return ""
         self._spans.remove(span)
         return f"<TOOL_RESPONSE>{json.dumps([self._results.pop(own) for own in span])}</TOOL_RESPONSE>"
+
+
+@contextmanager
+def _unless_malformed() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
+        log.warning("the model wrote a tool call that cannot be used (%s)", type(error).__name__)
 
 
 def _arguments(value: object) -> dict[str, Any]:

@@ -196,6 +196,7 @@ def test_text_with_nothing_to_say(tiny, text):
 
 def test_markdown_emoji_and_line_ends_are_not_spoken(tiny):
     assert_same(run(tiny, "\ufeff**Note:** run\r\n", " _it_ 🎉"), run(tiny, "Note: run it"))
+    assert_same(run(tiny, "2*", "*", "3 a_b ok", "👍", "", "so"), run(tiny, "2 3 a b ok so"))
 
 
 def test_a_long_text_is_several_utterances_and_every_token_is_read(tiny):

@@ -85,13 +85,13 @@ def test_calls_join_and_leave_in_mid_batch(runtime):
 
 def test_a_shared_prompt_is_read_once_and_equals_a_private_one():
     with load("personaplex", sessions=3, context_tokens=192) as runtime, watching(runtime) as waves:
-        private = run(runtime, frames(80))  # long enough that the prompt's first pages leave the window
+        burst = run_together(runtime, [([frames(80)], {})] * 3)  # so long that the prompt's pages leave the window
         free = runtime.stats().free_pages
         with runtime.open(), runtime.open():
             wait_until_idle(runtime)
             assert free - runtime.stats().free_pages == 8 + 2  # the full pages once, and the last for each
-        for shared in run_together(runtime, [([frames(80)], {})] * 2):
-            assert_same(shared, private)
+        for shared in (*burst[1:], run(runtime, frames(80))):
+            assert_same(shared, burst[0])
     assert [stage.name for stage, _ in waves].count("thinker.prefill") == 1
 
 
@@ -158,7 +158,7 @@ def test_a_commit_pads_its_frame_and_ends_a_response(runtime):
 def test_a_live_caller_that_stalls_hears_the_model_finish(runtime, monkeypatch):
     words = iter(["One", " two", "", " three"])
     monkeypatch.setattr(runtime._model.pieces, "decoder", lambda: lambda _: next(words, ""))
-    monkeypatch.setattr("antiphon.model_defs.frames.PAUSE_FRAMES", 3)
+    monkeypatch.setattr("antiphon.model_defs.moshi.call.PAUSE_FRAMES", 3)
     with runtime.open(live=True, **SHORT) as session:
         send(session, [frames(1)])
         texts = "".join(read(session, Audio).text for _ in range(4 + 3))

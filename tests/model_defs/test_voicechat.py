@@ -192,6 +192,27 @@ def test_a_call_that_cannot_be_used_is_left_out_and_the_session_goes_on(runtime,
     assert "cannot be used" in caplog.text
 
 
+def test_a_bad_call_leaves_its_siblings_and_a_reply_waits_for_a_call_in_progress(runtime, script):
+    script.write(first := '[{"name": "rm"}, {"name": "clock"}]')
+    script.write(second := '{"name": "weather"}')
+    with runtime.open(tools=TOOLS) as session:
+        session.send(silence(0.08 * (len(first) + 9)))
+        session.reply(read(session, ToolCall).events[-1].id, 12)
+        send(session, [silence(6), None])
+        assert read(session).of(ToolCall) == [ToolCall("call_1", "weather", {})]
+    assert forced_text(runtime, script) == first + second + "<TOOL_RESPONSE>[12]</TOOL_RESPONSE>"
+
+
+def test_a_live_caller_that_stalls_hears_the_turn_to_its_eos(runtime, script):
+    script.text += [1, *script.encode("Hi"), *[PAD] * 30, 2]
+    with runtime.open(live=True) as session:
+        session.send(silence(0.08))
+        assert sum(len(read(session, Audio).audio) for _ in range(34)) == 34 * 1764
+        wait_until_idle(runtime)
+        session.send(None)
+        assert not read(session).of(Audio)
+
+
 def test_without_tools_there_are_no_calls_and_text_has_no_marks(runtime, script):
     script.write('{"name": "clock"}')
     script.text += [1, *script.encode("Hej då"), PAD, 2, PAD, 1, *script.encode("Hi"), 5]
@@ -221,8 +242,8 @@ def test_bad_tools_are_refused_by_name(runtime, tools, cause):
 
 def test_a_shared_prompt_is_read_once_and_equals_a_private_one():
     with load("voicechat", sessions=2) as runtime, watching(runtime) as waves:
-        private = run(runtime, sound(1))
-        for shared in run_together(runtime, [([sound(1)], {})] * 2):
+        private, other = run_together(runtime, [([sound(1)], {})] * 2)
+        for shared in (other, run(runtime, sound(1))):
             assert_same(shared, private)
     names = [stage.name for stage, _ in waves]
     assert (names.count("thinker.prefill"), names.count("talker.prompt"), len(private.audio)) == (1, 1, 13 * 1764)

@@ -57,7 +57,13 @@ def minicpm_o():
         yield runtime
 
 
-@pytest.fixture(params=["piper", "cascade", "minicpm_o"])
+@pytest.fixture(scope="module")
+def easymagpie():
+    with load("easymagpie") as runtime:
+        yield runtime
+
+
+@pytest.fixture(params=["piper", "cascade", "minicpm_o", "easymagpie"])
 def either(request):
     return request.getfixturevalue(request.param)
 
@@ -275,7 +281,9 @@ def test_10_played_is_clamped_to_sent_and_sent_to_generated(piper):
 @pytest.mark.parametrize("share", [0.0, 0.6, 1.0])
 def test_10_barge_in_cuts_the_history_to_what_was_played(cascade, prompts, monkeypatch, share):
     words = iter(["aaa", "bbb", "ccc", "ddd.", "eee", "fff", "ggg", "hhh.", "iii", "jjj"])
-    monkeypatch.setattr(cascade._model.thinker.format, "decoder", lambda: lambda token: next(words, "") + " ")
+    monkeypatch.setattr(
+        "antiphon.model_defs.cascade.chat.stream_decoder", lambda _: lambda token: next(words, "") + " "
+    )
     with cascade.open(seed=0, live=True, text="Go on") as session:
         answer = read(session, ResponseEnd)
         session.played(share * session.playback.sent)
@@ -599,7 +607,7 @@ def test_generated_weights_say_that_they_are_noise():
 @pytest.mark.parametrize(
     ("arguments", "error", "cause"),
     [
-        ({"model": "nope"}, antiphon.Unsupported, "cascade, piper"),
+        ({"model": "nope"}, antiphon.Unsupported, "cascade, .*piper"),
         ({"device": "tpu"}, antiphon.Unsupported, "tpu"),
         ({"device": "cuda:99"}, antiphon.Unsupported, "cuda:99"),
         ({"precision": "int3"}, antiphon.Unsupported, "int3"),

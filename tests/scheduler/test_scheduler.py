@@ -258,3 +258,29 @@ def test_prefill_has_a_budget_and_cannot_starve_a_live_call():
 def test_a_bad_limit_is_named(limits):
     with pytest.raises(InvalidInput, match=next(iter(limits))):
         Limits(**limits)
+
+
+@pytest.mark.parametrize("reader_leaves", [False, True])
+def test_a_burst_reads_its_prompt_once_even_if_the_reader_leaves(reader_leaves):
+    world, readers = World(), []
+
+    async def converse(s):
+        async def read():
+            readers.append(s.slot)
+            s.pages[world.pool].grow(32)
+            await s.call(world.load, "x")
+
+        await s.prompt(world.pool, "key", 32, read)
+        await s.until(lambda: False)
+
+    first, *others = (world.open(converse) for _ in range(4))
+    wave = world.scheduler.next_wave(0.0)
+    if reader_leaves:
+        first.end(Reason.CLOSED)
+        world.scheduler.touch(first)
+    for _ in range(3):
+        world.scheduler.complete(wave, [None], 0.0)
+        wave = world.scheduler.next_wave(0.0)
+    assert len(readers) == 1 + reader_leaves
+    assert len({tuple(session.pages[world.pool].pages) for session in others}) == 1
+    assert (world.pool.size - world.pool.free, world.scheduler._turns) == (2, {})
