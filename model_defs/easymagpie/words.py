@@ -52,7 +52,7 @@ class Words:
     def _spoken(self, text: str) -> str:
         """Without symbols. One that joins two words becomes a space, which only the next character can show."""
         text = self._edge + _UNSEEN.sub("", text)
-        spoken = _UNSPOKEN.sub("", _BETWEEN_WORDS.sub(" ", text))[1:]
+        spoken: str = _UNSPOKEN.sub("", _BETWEEN_WORDS.sub(" ", text))[1:]
         bare = _TRAILING.sub("", text)
         self._edge = bare[-1] + "*" * (bare != text)
         return spoken
