@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import antiphon
 from antiphon.model_defs.cascade.model import PARTS
 from antiphon.model_defs.checkpoint import Checkpoint
-from antiphon.model_defs.text import ChatFormat, Message
+from antiphon.model_defs.text import ChatFormat, Message, stream_decoder
 
 QUESTIONS = ["What is the capital of France?", "And why do people visit it? Café ☕"]
 SYSTEM = "You are a helpful assistant."
@@ -35,13 +35,12 @@ def assert_greedy_tokens_match(source, monkeypatch):
         reply = oracle.generate(**prompt, do_sample=False, max_new_tokens=40)[0, prompt.input_ids.shape[1] :].tolist()
         expected += [token for token in reply if token != tokenizer.eos_token_id]
         messages.append({"role": "assistant", "content": tokenizer.decode(reply, skip_special_tokens=True).strip()})
-    decoder = ChatFormat.decoder
 
-    def recording_decoder(self):
-        decode = decoder(self)
+    def recording_decoder(vocabulary):
+        decode = stream_decoder(vocabulary)
         return lambda token: ours.append(token) or decode(token)
 
-    monkeypatch.setattr(ChatFormat, "decoder", recording_decoder)
+    monkeypatch.setattr("antiphon.model_defs.cascade.chat.stream_decoder", recording_decoder)
     with thinker(str(source), reply_tokens=40, prefill_tokens=9) as runtime:
         run(runtime, QUESTIONS[0], COMMIT, QUESTIONS[1], audio=False, temperature=0, instructions=SYSTEM)
     assert len(set(ours)) > 10

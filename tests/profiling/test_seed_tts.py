@@ -21,13 +21,14 @@ from antiphon.profiling.seed_tts_wer import Recogniser, error_rate
 from antiphon.scheduler.session import Kind
 
 LIST = "speech/seed-tts-en.lst"
+LISTENERS = ["moshi", "personaplex", "voicechat"]
 
 
 class Reader(Model):
     """A cloning model whose target's first word says how it behaves. It answers only once it has heard silence."""
 
     kind = Kind.TURN
-    settings = frozenset({"instructions", "voice"})
+    settings = frozenset({"text", "instructions", "voice"})
     live_per_core = 4
     clones = True
     output_rate = 8000
@@ -232,8 +233,15 @@ def test_the_edit_distance_is_jiwers():
         assert error_rate(truth, heard, "en") == pytest.approx(jiwer.wer(truth, heard))
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_every_model_completes_four_of_four_on_tiny_weights(bench, shared, monkeypatch, model):
+@pytest.mark.parametrize("model", LISTENERS)
+def test_a_model_that_takes_no_text_is_refused_before_anything_is_read(bench, tmp_path, model):
+    status, _, errors = bench(tmp_path / "absent.lst", "--model", model)
+    assert status == 1
+    assert f"{model} only listens" in errors
+
+
+@pytest.mark.parametrize("model", [model for model in MODELS if model not in LISTENERS])
+def test_every_model_that_takes_text_completes_four_of_four_on_tiny_weights(bench, shared, monkeypatch, model):
     monkeypatch.setattr(seed_tts, "Recogniser", None)
     status, report, _ = bench(shared / LIST, "--model", model, "--weights", "tiny")
     assert (status, report["summary"]["completed"], report["summary"]["wer"]) == (0, 4, None)
