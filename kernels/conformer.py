@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._layer_norm import layer_normed
 from ._triton import jit, next_power_of_2, tl, use_triton
 
 EPS = 1e-5  # of every LayerNorm
@@ -169,7 +170,5 @@ def _convolve_gated(
         y += tl.where(frame >= distance, past, 0.0) * tl.load(taps_ptr + distance * CHANNELS + channel, inside, 0.0)
     tl.store(ring + newest * CHANNELS, x, inside)
 
-    y = tl.where(inside, y - tl.sum(y) / CHANNELS, 0.0)
-    y *= tl.rsqrt(tl.sum(y * y) / CHANNELS + eps)
-    y = y * tl.load(norm_ptr + channel, inside, 0.0) + tl.load(norm_ptr + CHANNELS + channel, inside, 0.0)
+    y = layer_normed(y, norm_ptr, norm_ptr + CHANNELS, channel, eps, CHANNELS)
     tl.store(out_ptr + row * CHANNELS + channel, y * tl.sigmoid(y), inside)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._layer_norm import layer_normed
 from ._snake import half_snake_, half_snaked
 from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
 from .history import WINDOW_VARIES, live_span, read_window, save_history, slide, window_arguments
@@ -152,9 +153,7 @@ def _convolve_depthwise(
         y += x * tl.load(weight_ptr + (i * STRIDE + step % STRIDE) * OUTPUTS + output, real, 0.0)
 
     if norm_ptr is not None:
-        y = tl.where(real, y - tl.sum(y, 1, keep_dims=True) / OUTPUTS, 0.0)
-        y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / OUTPUTS + epsilon)
-        y = y * tl.load(norm_ptr + output, real, 0.0) + tl.load(norm_ptr + OUTPUTS + output, real, 0.0)
+        y = layer_normed(y, norm_ptr, norm_ptr + OUTPUTS, output, epsilon, OUTPUTS)
     if half_snake_ptr is not None:
         y = half_snaked(y, half_snake_ptr, output, OUTPUTS // 2)
     tl.store(y_ptr + (row * steps * STRIDE + step) * OUTPUTS + output, y, real & (step < steps * STRIDE))

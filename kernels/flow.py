@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._layer_norm import layer_normed
 from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
 
 Affine = tuple[Tensor, Tensor]  # a norm's gain and shift
@@ -142,17 +143,6 @@ def chunk_attention_reference(qkv: Tensor, q_norm: Affine, k_norm: Affine, cache
 
 
 @jit()
-def _layer_norm(
-    x: tl.tensor, gain_ptr: tl.tensor, shift_ptr: tl.tensor, column: tl.tensor, eps: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    """Along the last axis, which is zero past DIM, and stays so."""
-    inside = column < DIM
-    centred = tl.where(inside, x - tl.sum(x, -1, keep_dims=True) / DIM, 0.0)
-    unit = centred * tl.rsqrt(tl.sum(centred * centred, -1, keep_dims=True) / DIM + eps)
-    return unit * tl.load(gain_ptr + column, inside, 0.0) + tl.load(shift_ptr + column, inside, 0.0)
-
-
-@jit()
 def _modulated_norm(
     x_ptr: tl.tensor,
     gate_ptr: tl.tensor | None,
@@ -172,7 +162,7 @@ def _modulated_norm(
     if gate_ptr is not None:
         x += tl.load(gate_ptr + column, inside, 0.0) * tl.load(branch_ptr + at, inside, 0.0)
         tl.store(summed_ptr + at, x, inside)
-    tl.store(normed_ptr + at, _layer_norm(x, gain_ptr, shift_ptr, column, eps, DIM), inside)
+    tl.store(normed_ptr + at, layer_normed(x, gain_ptr, shift_ptr, column, eps, DIM), inside)
 
 
 @jit(varying=["size"])
@@ -235,7 +225,7 @@ def _attend(
     own = qkv_ptr + row * frames * 3 * width + head * DIM
     asked = (frame < frames) & (column < DIM)
     q = tl.load(own + frame * 3 * width + column, asked, 0.0)
-    q = _layer_norm(q, q_gain_ptr, q_shift_ptr, column, eps, DIM) * DIM**-0.5
+    q = layer_normed(q, q_gain_ptr, q_shift_ptr, column, eps, DIM) * DIM**-0.5
 
     peak = tl.full((BLOCK_FRAMES,), float("-inf"), tl.float32)
     mass = tl.zeros((BLOCK_FRAMES,), tl.float32)
@@ -252,7 +242,7 @@ def _attend(
     for base in range(0, count, BLOCK_KEYS):
         key = base + tl.arange(0, BLOCK_KEYS)
         at, inside = key[:, None] * 3 * width + column, (key[:, None] < count) & (column < DIM)
-        k = _layer_norm(tl.load(own + width + at, inside, 0.0), k_gain_ptr, k_shift_ptr, column, eps, DIM)
+        k = layer_normed(tl.load(own + width + at, inside, 0.0), k_gain_ptr, k_shift_ptr, column, eps, DIM)
         v = tl.load(own + 2 * width + at, inside, 0.0)
         peak, mass, mixed = _absorb(q, k, v, key < count, peak, mass, mixed)
     tl.store(out_ptr + (row * frames + frame) * width + head * DIM + column, mixed / mass[:, None], asked)
@@ -285,6 +275,6 @@ def _remember(
     source = qkv_ptr + (row * frames + frame) * 3 * width + head * DIM + column
     cell = tl.load(cells_ptr + row * frames + frame, real, 0)
     target = cache_ptr + tl.load(lanes_ptr + row) * lane_stride + (head * CELLS + cell) * DIM + column
-    k = _layer_norm(tl.load(source + width, inside, 0.0), k_gain_ptr, k_shift_ptr, column, eps, DIM)
+    k = layer_normed(tl.load(source + width, inside, 0.0), k_gain_ptr, k_shift_ptr, column, eps, DIM)
     tl.store(target, k, inside)
     tl.store(target + CELLS * width, tl.load(source + 2 * width, inside, 0.0), inside)

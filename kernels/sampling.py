@@ -9,7 +9,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
+from ._triton import cdiv, constant, jit, next_power_of_2, tl, use_triton
 from .noise import noise_origin, uniform, uniform_at
 
 GROUP_TOKENS = 32
@@ -23,6 +23,9 @@ class Penalty(IntEnum):
     ONCE = 0  # divides it if positive, and multiplies it if not
     EACH = 1  # the same, for each time that the token is there. For short histories: the work is quadratic
     DIVIDE = 2  # divides it, whatever its sign
+
+
+_EACH, _DIVIDE = constant(Penalty.EACH), constant(Penalty.DIVIDE)
 
 
 def spare_bits(dtype: torch.dtype) -> int:
@@ -288,12 +291,12 @@ def penalise_tile(
     seen = tl.load(history + entry, entry < HISTORY, -1)
     here = (seen >= 0) & (seen < VOCAB) & (seen // TILE_TOKENS == tl.program_id(1))
     penalty = tl.where(penalty > 0, penalty, 1.0)
-    if RULE == 1:  # Penalty.EACH
+    if RULE == _EACH:
         penalty = tl.exp(tl.log(penalty) * tl.sum((seen[:, None] == seen[None, :]).to(tl.float32), 1))
     old = tl.load(logits + seen, here, 0.0).to(tl.float32)
     tl.debug_barrier()  # every copy of a repeated token reads the old value, so all write the same new one
     new = tl.div_rn(old, penalty)
-    if RULE != 2:  # Penalty.DIVIDE
+    if RULE != _DIVIDE:
         new = tl.where(old < 0, old * penalty, new)
     tl.store(logits + seen, new, here)
     tl.debug_barrier()
