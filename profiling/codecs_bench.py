@@ -1,10 +1,8 @@
 """The codec decoders of EasyMagpie and VoiceChat against NVIDIA's, at full size on random weights."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from statistics import median
 
 import torch
 from torch import Tensor
@@ -17,9 +15,8 @@ from antiphon.model_defs.voicechat import codec as voicechat
 from antiphon.model_defs.weights import Weights
 from antiphon.profiling import codecs_peer
 from antiphon.profiling.tables import Row
+from antiphon.profiling.timing import Side, side_by_side
 from antiphon.scheduler.limits import Limits
-
-Chunk = Callable[[], Tensor]  # the next audio of every stream
 
 _STREAMS = (1, 8)
 _MAGPIE_FRAMES = 8
@@ -88,23 +85,8 @@ def _row(codec: _Magpie | _VoiceChat, peer: codecs_peer.Decoder | None, device: 
         with torch.inference_mode():
             return codec.ours(slots, codes)
 
-    sides: list[Chunk] = [cuda_capture()(ours) if slots.is_cuda else ours]
+    sides: list[Side] = [cuda_capture()(ours) if slots.is_cuda else ours]
     if peer is not None:
         sides.append(torch.inference_mode()(partial(peer, codes)))
-    # The sides alternate, chunk by chunk, so that a busy spell slows them alike.
-    rounds = [[_milliseconds(side) for side in sides] for _ in range(_WARM_CHUNKS + _TIMED_CHUNKS)]
-    ms = [median(times) for times in zip(*rounds[_WARM_CHUNKS:], strict=True)]
-    return {
-        "codec": codec.name,
-        "streams": streams,
-        "frames": codec.frames,
-        "ours_ms": ms[0],
-        "peer_ms": None if peer is None else ms[1],
-        "ratio": None if peer is None else ms[1] / ms[0],
-    }
-
-
-def _milliseconds(chunk: Chunk) -> float:
-    started = time.perf_counter()
-    chunk().cpu()
-    return 1000 * (time.perf_counter() - started)
+    figures = side_by_side(sides, _WARM_CHUNKS, _TIMED_CHUNKS)
+    return {"codec": codec.name, "streams": streams, "frames": codec.frames} | figures

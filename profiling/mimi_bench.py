@@ -1,9 +1,7 @@
 """Mimi against the moshi package's, at full size on random weights: one frame encoded and decoded for each stream."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from statistics import median
 from typing import Any
 
 import torch
@@ -15,8 +13,7 @@ from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, Mimi
 from antiphon.model_defs.mimi.config import TINY, Config
 from antiphon.profiling.moshi_peer import build_mimi, randomise_mimi
 from antiphon.profiling.tables import Row
-
-Frame = Callable[[], Tensor]  # the next frame's audio, for every live stream
+from antiphon.profiling.timing import Side, side_by_side
 
 _CASES = ((1, 1), (8, 8), (32, 32), (8, 32))  # live streams, and slots
 _WARM_FRAMES = 3  # on CUDA, the peer captures its graphs in these
@@ -60,19 +57,10 @@ def _row(mimi: Mimi, peer: Any, device: torch.device, live: int, slots: int) -> 
         sides = [_ours(mimi, samples[rows], rows + 1)]
         if peer is not None:
             sides.append(stack.enter_context(_theirs(peer, samples, rows)))
-        # The sides alternate, frame by frame, so that a busy spell slows them alike.
-        rounds = [[_milliseconds(side) for side in sides] for _ in range(_WARM_FRAMES + _TIMED_FRAMES)]
-    ms = [median(times) for times in zip(*rounds[_WARM_FRAMES:], strict=True)]
-    return {
-        "live": live,
-        "slots": slots,
-        "ours_ms": ms[0],
-        "peer_ms": None if peer is None else ms[1],
-        "ratio": None if peer is None else ms[1] / ms[0],
-    }
+        return {"live": live, "slots": slots} | side_by_side(sides, _WARM_FRAMES, _TIMED_FRAMES)
 
 
-def _ours(mimi: Mimi, samples: Tensor, slots: Tensor) -> Frame:
+def _ours(mimi: Mimi, samples: Tensor, slots: Tensor) -> Side:
     def frame() -> Tensor:
         with torch.inference_mode():
             return mimi.decode(slots, mimi.encode(slots, samples))
@@ -81,14 +69,8 @@ def _ours(mimi: Mimi, samples: Tensor, slots: Tensor) -> Frame:
 
 
 @contextmanager
-def _theirs(peer: Any, samples: Tensor, rows: Tensor) -> Iterator[Frame]:
+def _theirs(peer: Any, samples: Tensor, rows: Tensor) -> Iterator[Side]:
     """It steps every slot, and its mask keeps the state of the idle ones."""
     with peer.streaming(len(samples)):
         peer.set_exec_mask(torch.zeros(len(samples), dtype=torch.bool, device=rows.device).index_fill_(0, rows, True))
         yield lambda: peer.decode(peer.encode(samples[:, None]))[rows]
-
-
-def _milliseconds(frame: Frame) -> float:
-    started = time.perf_counter()
-    frame().cpu()
-    return 1000 * (time.perf_counter() - started)
