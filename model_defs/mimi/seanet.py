@@ -26,9 +26,7 @@ class Stack:
 
     def __init__(self, layers: Sequence[Layer], memory: Memory) -> None:
         self.layers = layers
-        self._histories = [
-            memory.slot_state(conv.reach, conv.weight.shape[1]) if conv.reach else None for conv, *_ in layers
-        ]
+        self._histories = [memory.slot_state(conv.reach, conv.inputs) if conv.reach else None for conv, *_ in layers]
 
     def __call__(self, slots: Tensor, x: Tensor) -> Tensor:
         before = x
@@ -42,7 +40,7 @@ class Downsampler:
 
     def __init__(self, conv: ConvWeight, memory: Memory) -> None:
         self.conv = conv
-        self._history = memory.slot_state(1, conv.weight.shape[1])
+        self._history = memory.slot_state(1, conv.inputs)
 
     def __call__(self, slots: Tensor, x: Tensor, first: Tensor) -> Tensor:
         """`first` is bool [B]: the rows whose streams start here."""

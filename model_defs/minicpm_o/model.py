@@ -24,7 +24,8 @@ from antiphon.model_defs.model import Clip, Model, Options, Setup
 from antiphon.model_defs.prefill import EMBEDDING
 from antiphon.model_defs.sampler import Sampling
 from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.token2wav.codec import RATE, Token2wav
+from antiphon.model_defs.token2wav.codec import Token2wav
+from antiphon.model_defs.token2wav.excitation import RATE
 from antiphon.model_defs.weights import Weights, checkpoint_loaders
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.pages import pages_for

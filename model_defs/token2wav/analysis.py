@@ -12,14 +12,14 @@ from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
 from antiphon.model_defs.model import Precision
 from antiphon.model_defs.onnx_file import read_onnx
 from antiphon.model_defs.token2wav import speech_tokenizer
-from antiphon.model_defs.token2wav.excitation import MELS, RATE
+from antiphon.model_defs.token2wav.config import MELS, SPEAKER_WIDTH
+from antiphon.model_defs.token2wav.excitation import RATE
 from antiphon.model_defs.token2wav.features import kaldi_fbank, prompt_mel, resample
 from antiphon.model_defs.weights import Weights
 from antiphon.scheduler.errors import WeightsError
 from antiphon.scheduler.events import Samples
 
 SPEAKER_FILE = "assets/token2wav/campplus.onnx"
-SPEAKER_WIDTH = 192
 
 _CPU = torch.device("cpu")
 

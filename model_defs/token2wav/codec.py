@@ -11,12 +11,11 @@ from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.token2wav.analysis import Analyser
 from antiphon.model_defs.token2wav.caches import Caches
 from antiphon.model_defs.token2wav.config import CODE_RATE, FRAMES_PER_CODE, LOOKAHEAD_CODES, MELS, SILENCE
+from antiphon.model_defs.token2wav.excitation import RATE
 from antiphon.model_defs.token2wav.flow import CHUNK_CODES, WIDTHS, Flow
 from antiphon.model_defs.token2wav.hift import Hift
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Session
-
-RATE = 24_000
 
 _FIRST_CODES = 5  # the fewest that give more audio than the vocoder holds back
 _LIVE_FIRST_CODES = 17  # half a second of it, which lasts until the next chunk is made

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from antiphon.model_defs.token2wav.config import MELS
 from antiphon.model_defs.weights import Weights
 
-MELS = 80
 RATE = 24_000
 FRAME_SAMPLES = 480
 

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from antiphon.model_defs.token2wav.excitation import FRAME_SAMPLES, MELS, RATE
+from antiphon.model_defs.token2wav.config import MELS
+from antiphon.model_defs.token2wav.excitation import FRAME_SAMPLES, RATE
 from antiphon.model_defs.whisper import mel_filters
 
 _ZERO_CROSSINGS = 6

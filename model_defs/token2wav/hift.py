@@ -12,7 +12,8 @@ from antiphon.kernels.istft import fourier_basis, inverse_stft
 from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
 from antiphon.model_defs.model import Precision, Setup
 from antiphon.model_defs.sampler import stream_keys
-from antiphon.model_defs.token2wav.excitation import FRAME_SAMPLES, MELS, Excitation
+from antiphon.model_defs.token2wav.config import MELS
+from antiphon.model_defs.token2wav.excitation import FRAME_SAMPLES, Excitation
 from antiphon.model_defs.weights import Weights, state_dict_loaders
 
 FILE = "assets/token2wav/hift.pt"
