@@ -33,9 +33,15 @@ class PageLayout:
     table: Tensor  # int32 [B, P]
     lengths: Tensor  # int32 [B]: keys, the new ones included
     starts: Tensor  # int32 [B + 1]: cumulative queries
-    queries: tuple[int, ...]
+    queries: tuple[int, ...]  # in each row
     flashinfer: bool = False  # for steps of one query a row, where it has a kernel
+    bounded: bool = False  # `queries` are only upper bounds, as in a graph that serves prompts of any lengths
     _rows: dict[tuple[object, ...], list[_Row]] = field(default_factory=dict, init=False, repr=False)
+
+    @functools.cached_property
+    def counts(self) -> tuple[int, ...]:
+        """The exact `queries`, which the torch references need. If those are `bounded`, this waits for the device."""
+        return tuple(self.starts.diff().tolist()) if self.bounded else self.queries
 
 
 def _probe(q: Tensor, k_pages: Tensor, layout: PageLayout, **_: object) -> tuple[str, dict[str, Any]]:
@@ -184,7 +190,7 @@ def _by_row(
     if key not in layout._rows:
         layout._rows[key] = _plan(layout, *key)
     outs = []
-    for own, (pages, mask) in zip(q.split_with_sizes(layout.queries), layout._rows[key], strict=True):
+    for own, (pages, mask) in zip(q.split_with_sizes(layout.counts), layout._rows[key], strict=True):
         if own.shape[0] == 1 and mask.shape[1] <= most_keys:
             outs.append(_numpy.attend_once(own, k_pages, v_pages, pages, mask))
             continue
@@ -201,7 +207,7 @@ def _by_row(
 
 def _plan(layout: PageLayout, page_size: int, causal: bool, window: int, dtype: torch.dtype) -> list[_Row]:
     rows = []
-    for pages, length, queries in zip(layout.table, layout.lengths, layout.queries, strict=True):
+    for pages, length, queries in zip(layout.table, layout.lengths, layout.counts, strict=True):
         if pages.is_cpu:
             pages = pages[: max(1, cdiv(int(length), page_size))]
         keys = torch.arange(len(pages) * page_size, device=pages.device)

@@ -37,7 +37,7 @@ class Rows(NamedTuple):
     slots: Tensor  # [B]
     starts: Tensor  # [B + 1]
     positions: Tensor  # [tokens]
-    counts: tuple[int, ...]
+    counts: tuple[int, ...] | None  # None if only `starts` tells, for which the reference waits for the device
 
 
 @checked("tails", "state")
@@ -77,11 +77,12 @@ def mamba(projected: Tensor, w: MambaWeights, tails: Tensor, state: Tensor, rows
 
 
 def mamba_reference(projected: Tensor, w: MambaWeights, tails: Tensor, state: Tensor, rows: Rows) -> Tensor:
-    if len(set(rows.counts)) > 1:
-        parts = zip(projected.split(rows.counts), rows.slots.split(1), rows.positions.split(rows.counts), strict=True)
+    counts = rows.counts or tuple(rows.starts.diff().tolist())
+    if len(set(counts)) > 1:
+        parts = zip(projected.split(counts), rows.slots.split(1), rows.positions.split(counts), strict=True)
         outs = [mamba_reference(x, w, tails, state, Rows(slot, slot, at, (len(x),))) for x, slot, at in parts]
         return torch.cat(outs)
-    (_, heads, dim, size), slots, count = state.shape, rows.slots, rows.counts[0]
+    (_, heads, dim, size), slots, count = state.shape, rows.slots, counts[0]
     gate, mixed, steps = projected.float().view(len(slots), count, -1).split([heads * dim, len(w.conv_bias), heads], 2)
     fresh, scratch = (rows.positions[::count] == 0)[:, None, None], (slots == 0)[:, None, None]
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +14,22 @@ from antiphon.kernels import PageLayout
 from antiphon.kernels.rope import FP8
 from antiphon.scheduler.errors import AtCapacity
 from antiphon.scheduler.pages import PAGE_TOKENS, SCRATCH, PagePool, pages_for
+
+
+class KvCache(StrEnum):
+    """How pages store keys and values, where that is narrower than the model's precision."""
+
+    FP8 = "fp8"
+
+
+class Packing(NamedTuple):
+    """The lengths of rows that are joined end to end, kept on the device so that one CUDA graph serves any split."""
+
+    starts: Tensor  # int64 [B + 1]: where each row begins, and then `tokens`
+    tokens: int
+
+
+Counts = tuple[int, ...] | Packing  # new tokens in each row
 
 
 @dataclass(frozen=True)
@@ -48,12 +66,17 @@ class Memory:
     """Allocates all of a model's session state, so that the engine can reset a slot without knowing the model."""
 
     def __init__(
-        self, sessions: int, device: torch.device, pages: int | None = None, fp8: bool = False, flashinfer: bool = False
+        self,
+        sessions: int,
+        device: torch.device,
+        pages: int | None = None,
+        kv_cache: KvCache | None = None,
+        flashinfer: bool = False,
     ) -> None:
         self.sessions = sessions
         self.device = device
         self.pages = pages
-        self.fp8 = fp8  # of every paged cache
+        self.kv_cache = kv_cache  # of every paged cache
         self.flashinfer = flashinfer
         self.states: list[SlotState] = []
         self.caches: list[PagedKV] = []
@@ -121,7 +144,7 @@ class PagedKV:
         self.session_pages = pages_for(tokens)
         self.pool = PagePool(name, 0)
         self._flashinfer = memory.flashinfer
-        self._shape, self._dtype = (layers, heads, head_dim), FP8 if memory.fp8 else dtype
+        self._shape, self._dtype = (layers, heads, head_dim), FP8 if memory.kv_cache else dtype
         self.page_bytes = 2 * PAGE_TOKENS * math.prod(self._shape) * self._dtype.itemsize
         self.table = memory.slot_state(self.session_pages, dtype=torch.int32, fill=None)
         self.lengths = memory.slot_state(dtype=torch.int64)
@@ -144,15 +167,15 @@ class PagedKV:
         pool.copies.clear()
         pool.edits.clear()
 
-    def append(self, slots: Tensor, counts: tuple[int, ...]) -> Span:
+    def append(self, slots: Tensor, counts: Counts) -> Span:
         """Makes room for `counts` more tokens in each row."""
         before = self.lengths[slots]
-        starts = self._starts(counts)
+        starts, total = counts if isinstance(counts, Packing) else (self._starts(counts), sum(counts))
         after = before + starts.diff()
-        if max(counts) == 1:
+        if total == len(slots):
             owners, positions = slots, before
         else:
-            tokens = torch.arange(sum(counts), device=slots.device)
+            tokens = torch.arange(total, device=slots.device)
             rows = torch.searchsorted(starts[1:], tokens, right=True)
             owners, positions = slots[rows], tokens + (before - starts[:-1])[rows]
         self.lengths[slots] = after * (slots != SCRATCH)
@@ -170,5 +193,8 @@ class PagedKV:
             return torch.arange(0, sum(counts) + 1, counts[0], device=self.table.device)
         return upload([0, *np.cumsum(counts).tolist()], self.table.device)
 
-    def _layout(self, slots: Tensor, lengths: Tensor, starts: Tensor, counts: tuple[int, ...]) -> PageLayout:
-        return PageLayout(self.table[slots], lengths.int(), starts.int(), counts, self._flashinfer)
+    def _layout(self, slots: Tensor, lengths: Tensor, starts: Tensor, counts: Counts) -> PageLayout:
+        where = self.table[slots], lengths.int(), starts.int()
+        if isinstance(counts, Packing):
+            return PageLayout(*where, (counts.tokens,) * len(slots), self._flashinfer, bounded=True)
+        return PageLayout(*where, counts, self._flashinfer)

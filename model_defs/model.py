@@ -34,10 +34,16 @@ class Precision(StrEnum):
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
     INT8 = "int8"  # the matrices of autoregressive stages, on x86; everything else stays float32
+    FP8 = "fp8"  # the large matrices, on CUDA; everything else is as with BFLOAT16
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self is Precision.BFLOAT16 else torch.float32
+        return torch.bfloat16 if self in (Precision.BFLOAT16, Precision.FP8) else torch.float32
+
+    @property
+    def codec_dtype(self) -> torch.dtype:
+        """What a codec's decoder multiplies in. Not bfloat16, whose three fewer bits cost 19 dB."""
+        return torch.float32 if self.dtype == torch.float32 else torch.float16
 
 
 @dataclass(frozen=True)

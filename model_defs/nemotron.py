@@ -138,7 +138,8 @@ def _mamba(c: NemotronConfig, weights: Weights, tails: Tensor, state: Tensor) ->
     )
 
     def mix(x: Tensor, span: Span) -> Tensor:
-        rows = Rows(span.slots, span.layout.starts, span.positions, span.layout.queries)
+        layout = span.layout
+        rows = Rows(span.slots, layout.starts, span.positions, None if layout.bounded else layout.queries)
         return after(mamba(before(x), exact, tails, state, rows))
 
     return mix

@@ -10,7 +10,7 @@ import torch
 
 from antiphon._devices import WORKING_BYTES
 from antiphon._sizing import held_storages, short_call
-from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.memory import KvCache, Memory
 from antiphon.model_defs.model import Precision, Setup
 from antiphon.model_defs.registry import MODELS
 from antiphon.scheduler.limits import Limits
@@ -21,7 +21,7 @@ class FullSize:
     """A model at its released size, in bfloat16, with the slot of one session."""
 
     def __init__(self, model: str, *, fp8: bool, context_tokens: int | None = None) -> None:
-        self.memory = memory = Memory(1, torch.device("meta"), pages=1, fp8=fp8)
+        self.memory = memory = Memory(1, torch.device("meta"), pages=1, kv_cache=KvCache.FP8 if fp8 else None)
         limits = Limits(sessions=1, context_tokens=context_tokens)
         self.model = MODELS[model](Setup("random", Precision.BFLOAT16, limits, memory))
         self.slot_bytes = sum(state.values[0].nbytes for state in memory.states)

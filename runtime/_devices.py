@@ -13,6 +13,7 @@ import torch
 from antiphon import __version__
 from antiphon.kernels import backends
 from antiphon.kernels.linear import int8_available
+from antiphon.model_defs.memory import KvCache
 from antiphon.model_defs.model import Precision
 from antiphon.scheduler.errors import Unsupported
 
@@ -41,6 +42,14 @@ def choose_precision(name: str | None, device: torch.device) -> Precision:
     if name is not None and name not in offered:
         raise Unsupported(f"precision {name!r} is not supported on this {device.type}: use {' or '.join(offered)}")
     return Precision(name or offered[0])
+
+
+def choose_kv_cache(name: str | None) -> KvCache | None:
+    if name is not None and name not in list(KvCache):
+        raise Unsupported(
+            f"kv_cache {name!r} is not supported: use {', '.join(KvCache)}, or None for the model's precision"
+        )
+    return None if name is None else KvCache(name)
 
 
 def choose_attention(name: str | None, device: torch.device) -> str:

@@ -15,7 +15,15 @@ from numpy.typing import NDArray
 
 from antiphon._audio.clips import read_clip
 from antiphon._checks import as_json, check_flag, check_number, check_text
-from antiphon._devices import card_name, check_backends, choose_attention, choose_device, choose_precision, free_bytes
+from antiphon._devices import (
+    card_name,
+    check_backends,
+    choose_attention,
+    choose_device,
+    choose_kv_cache,
+    choose_precision,
+    free_bytes,
+)
 from antiphon._engine import Engine
 from antiphon._process import dismiss_workers, keep_freed_memory
 from antiphon._runner import Runner, cuda_capture
@@ -68,27 +76,26 @@ class Runtime:
             raise Unsupported(f"there is no model {model!r}: the models are {', '.join(MODELS)}")
         if not isinstance(limits, Limits | None):
             raise InvalidInput(f"limits must be an antiphon.Limits, not {type(limits).__name__}")
-        if kv_cache not in (None, "fp8"):
-            raise Unsupported(f"kv_cache {kv_cache!r} is not supported: use 'fp8', or None for the model's precision")
+        pages = choose_kv_cache(kv_cache)
         where, kind, sources = choose_device(device), MODELS[model], _sources(weights)
-        cuda, fp8, chosen = where.type == "cuda", kv_cache == "fp8", choose_precision(precision, where)
+        cuda, chosen = where.type == "cuda", choose_precision(precision, where)
         flashinfer = choose_attention(attention, where) == "flashinfer"
         check_backends(where, chosen, flashinfer)
         limits = limits or Limits()
         live = sessions = limits.sessions or kind.sessions[where.type]
         if cuda and not (limits.sessions or limits.pages):
-            live = sessions = sessions_that_fit(kind, sources, chosen, limits, fp8, free_bytes(where))
+            live = sessions = sessions_that_fit(kind, sources, chosen, limits, pages, free_bytes(where))
         elif not (cuda or limits.sessions):
             live = min(sessions, round(kind.live_per_core * torch.get_num_threads()))
         self._limits = replace(limits, sessions=sessions, live_sessions=limits.live_sessions or live)
         self._name = model
 
-        memory = Memory(sessions, where, limits.pages, fp8, flashinfer)
+        memory = Memory(sessions, where, limits.pages, pages, flashinfer)
         self._setup = Setup(sources, chosen, self._limits, memory)
         self._generated = any(s in GENERATED for s in (sources.values() if isinstance(sources, Mapping) else [sources]))
         with computing_on(where):
             self._model = kind(self._setup)
-            if memory.fp8 and not memory.caches:
+            if pages and not memory.caches:
                 raise Unsupported(f"{model} has no pages, so kv_cache does not apply")
             short = short_call(self._model) if cuda and len(memory.caches) > 1 else None
             memory.allocate_pages(free_bytes(where), short)

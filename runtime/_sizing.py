@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 import torch
 from torch import Tensor
 
-from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.memory import KvCache, Memory
 from antiphon.model_defs.model import Model, Options, Precision, Setup
 from antiphon.scheduler.errors import ContextFull
 from antiphon.scheduler.limits import Limits
@@ -30,14 +30,19 @@ def short_call(model: Model) -> dict[str, int]:
 
 
 def sessions_that_fit(
-    kind: type[Model], weights: object, precision: Precision, limits: Limits, fp8: bool, free_bytes: float
+    kind: type[Model],
+    weights: object,
+    precision: Precision,
+    limits: Limits,
+    kv_cache: KvCache | None,
+    free_bytes: float,
 ) -> int:
     """As many slots as there would be pages for, if every call were short.
 
     Slots are made as the weights load, so this counts on meta tensors beforehand. It takes a checkpoint to have the
     released size. Pages come last, from what is really left.
     """
-    memory = Memory(1, torch.device("meta"), fp8=fp8)
+    memory = Memory(1, torch.device("meta"), kv_cache=kv_cache)
     sources = weights.values() if isinstance(weights, Mapping) else [weights]
     source = "tiny" if set(sources) == {"tiny"} else "random"
     log.addFilter(_warnings_only)  # nothing is being loaded yet

@@ -48,7 +48,7 @@ def _no_gradients():
 
 def build(c, weights, tokenizer, sessions=1, fp8=False):
     """Every slot has pages of its own, and its number as its seed."""
-    memory = Memory(sessions, weights.device, fp8=fp8)
+    memory = Memory(sessions, weights.device, kv_cache="fp8" if fp8 else None)
     setup = Setup(None, weights.precision, antiphon.Limits(), memory)
     talker = Talker(c, weights / "tts_model", tokenizer, setup, FRAMES)
     memory.allocate_pages()

@@ -98,7 +98,7 @@ def test_an_h100s_memory_holds_400_short_personaplex_calls_or_70_whole_ones_in_f
 @pytest.mark.parametrize("model", ["personaplex", SLOW])
 def test_admission_takes_as_many_calls_as_the_memory_bound_and_no_more(model):
     def admitted(sessions):
-        limits, memory = Limits(sessions=sessions), Memory(sessions, META, fp8=True)
+        limits, memory = Limits(sessions=sessions), Memory(sessions, META, kv_cache="fp8")
         loaded = MODELS[model](Setup("random", Precision.BFLOAT16, limits, memory))
         held = sum(storage.nbytes() for storage in held_storages(loaded).values())
         memory.allocate_pages(CARDS["h100"].memory_bytes - WORKING_BYTES - held, short_call(loaded))

@@ -16,8 +16,8 @@ H100 = 78 * GIB - WORKING_BYTES
 META = torch.device("meta")
 
 
-def slots(model, free, fp8=True, weights=None):
-    return sessions_that_fit(MODELS[model], weights, Precision.BFLOAT16, Limits(), fp8, free)
+def slots(model, free, kv_cache="fp8", weights=None):
+    return sessions_that_fit(MODELS[model], weights, Precision.BFLOAT16, Limits(), kv_cache, free)
 
 
 def held(owner):
@@ -34,7 +34,7 @@ def held(owner):
 )
 def test_an_h100_in_fp8_has_room_for_the_targets_with_no_limit_given(model, seconds, short, whole):
     sessions = slots(model, H100)
-    memory = Memory(sessions, META, fp8=True)
+    memory = Memory(sessions, META, kv_cache="fp8")
     loaded = MODELS[model](Setup("random", Precision.BFLOAT16, Limits(sessions=sessions), memory))
     memory.allocate_pages(H100 - held(loaded), short_call(loaded))
     assert 0.99 * H100 < held(loaded) <= H100
@@ -49,7 +49,7 @@ def test_an_h100_in_fp8_has_room_for_the_targets_with_no_limit_given(model, seco
 
 def test_slots_follow_the_memory_and_nothing_is_logged(caplog):
     caplog.set_level("INFO", "antiphon")
-    counts = [slots("moshi", free * GIB, fp8=False) for free in (1, 19, 43, 73, 180)]
+    counts = [slots("moshi", free * GIB, kv_cache=None) for free in (1, 19, 43, 73, 180)]
     assert counts == sorted(set(counts))
     assert (counts[0], counts[-1]) == (1, MOST_SESSIONS)
     assert slots("moshi", 8 * GIB, weights="tiny") == slots("piper", GIB) == MOST_SESSIONS
@@ -74,4 +74,4 @@ def test_a_cache_that_short_calls_fill_is_served_first_unless_no_full_context_wo
 
 def test_a_context_that_fits_only_once_still_leaves_slots_for_short_calls():
     limits = Limits(context_tokens=100_000)
-    assert sessions_that_fit(MODELS["voicechat"], None, Precision.BFLOAT16, limits, False, H100) > WHOLE_CALLS
+    assert sessions_that_fit(MODELS["voicechat"], None, Precision.BFLOAT16, limits, None, H100) > WHOLE_CALLS
