@@ -21,6 +21,9 @@ class Sampling(NamedTuple):
     repetition_penalty: float = 1.0
 
 
+EVERY_RULE = Sampling(temperature=0.8, top_k=20, top_p=0.9, repetition_penalty=1.1)  # for a stage's examples
+
+
 def stream_keys(memory: Memory, slots: Tensor, stage: str) -> Tensor:
     """Keys of each session's own noise for one stage."""
     return noise_key(memory.seeds[slots], zlib.crc32(stage.encode()))

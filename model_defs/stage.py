@@ -7,6 +7,9 @@ from torch import Tensor
 
 Outputs = Tensor | tuple[Tensor, ...]
 
+PACKED_ROWS = 16  # in every graph of a packed stage
+PACKED_CALLS = 12  # of those rows. The others share the padding, which then fits the scratch slot's page table
+
 
 class Stage(ABC):
     """Each input of a call is a numpy array or a Python number, and reaches `forward` with a batch axis in front.
@@ -16,15 +19,30 @@ class Stage(ABC):
 
     name: str
     max_batch = 256
-    graphed = False  # it is called only with the shapes of `examples`, so each can be a CUDA graph
-    prefill = False  # long, eager work: it spends the tick's budget of tokens
+    graphed = False  # it is packed, or is called only with the shapes of `examples`, so CUDA graphs can hold it
+    prefill = False  # long work: it spends the tick's budget of tokens
     rows_per_token = 1  # of its first input, in that budget
     packed = False  # first inputs are joined end to end, and `forward` gets their lengths as `counts=`
+    max_tokens: int  # in a batch of a packed stage
 
     @abstractmethod
     def forward(self, slots: Tensor, *inputs: Any, **lengths: Any) -> Outputs:
         """`slots` is int64 [B], and each output is [B, ...]. Padding rows have slot 0 and all-zero inputs."""
 
     def examples(self) -> list[tuple[Any, ...]]:
-        """One call's inputs, for each shape of a graphed stage and for some shape of any other."""
+        """One call's inputs, for each shape of a graphed stage and for some shape of any other.
+
+        The start-up check runs them, so they should be from the middle of a call, and sample with `EVERY_RULE`.
+        """
         return [()]
+
+
+class PromptStage(Stage):
+    """Reads chunks of prompts, of any lengths, into pages. It has a graph for each bucket of tokens."""
+
+    graphed = prefill = packed = True
+    max_batch = PACKED_CALLS
+
+    def __init__(self, chunk_tokens: int, context_tokens: int) -> None:
+        self.chunk_tokens = chunk_tokens
+        self.max_tokens = min(chunk_tokens, PACKED_CALLS * context_tokens)

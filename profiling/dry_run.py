@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from antiphon._runner import collate
+from antiphon._batches import collate
 from antiphon._sizing import held_storages
 from antiphon.kernels import PageLayout, paged_attention
 from antiphon.kernels._triton import use_triton

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 import antiphon
-from antiphon._runner import Inputs, Rows, Runner, bucket
+from antiphon._batches import Inputs
+from antiphon._runner import Rows, Runner, uncaptured
 from antiphon.kernels._checking import as_tuple, difference
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.sampler import Step
 from antiphon.model_defs.stage import Stage
 from antiphon.profiling.tables import Row
-from antiphon.scheduler.pages import SCRATCH
 from antiphon.scheduler.session import Kind
 
 CALLERS = 5  # not a bucket's size, so that padding rows are used
@@ -35,7 +35,7 @@ class _Twice(Runner):
     """Runs each graphed batch both ways from the same state, at the same padded size, so that rounding is the same."""
 
     def __init__(self, graphs: Runner, memory: Memory) -> None:
-        super().__init__(memory.device, None)
+        super().__init__(memory.device, uncaptured)
         self.errors: defaultdict[str, list[float]] = defaultdict(list)
         self.seconds: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
         self._graphs, self._memory = graphs, memory
@@ -44,12 +44,8 @@ class _Twice(Runner):
         if not stage.graphed:
             return self._graphs.launch(stage, slots, inputs)
         stopped = stage.stopped[slots].tolist() if isinstance(stage, Step) else [False] * len(slots)
-        before, padding = self._state(0), bucket(len(slots)) - len(slots)
-        blank = tuple(np.zeros_like(value) for value in inputs[0])
-        eager = super().launch
-        expected = self._timed(
-            stage, "eager", lambda: eager(stage, slots + [SCRATCH] * padding, [*inputs] + [blank] * padding)
-        )
+        before, eager = self._state(0), super().launch
+        expected = self._timed(stage, "eager", lambda: eager(stage, slots, inputs))
         after = self._state(1)
         for tensor, saved in zip(self._tensors(0), before, strict=True):
             tensor.copy_(saved)

@@ -5,33 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from antiphon._batches import Inputs, collate, padded, warm_up_batches
 from antiphon.kernels._checking import as_tuple
+from antiphon.model_defs.memory import Packing
 from antiphon.model_defs.stage import Stage
 from antiphon.scheduler.pages import SCRATCH
 
 Rows = Iterable[Any]
-Inputs = Sequence[tuple[Any, ...]]
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]  # records a function, and returns its replay
 
 _ALIGN = 16  # bytes: Triton compiles another kernel for a pointer that is less aligned
-
-
-def bucket(rows: int) -> int:
-    """1, 2, 3, 4, 6, 8, 12, 16, 24, ...: padding is under a third of any batch."""
-    power = 1 << (rows - 1).bit_length()
-    return power * 3 // 4 if rows <= power * 3 // 4 else power
-
-
-def batch_sizes(stage: Stage, sessions: int) -> list[int]:
-    """To warm up with. The largest is first, so that the other graphs fit in its memory."""
-    most = min(sessions, stage.max_batch)
-    if stage.graphed:
-        return sorted({bucket(rows + 1) for rows in range(most)}, reverse=True)
-    # vLLM's Triton attention compiles once for one row, once for a multiple of 16, and once for the rest.
-    return [rows for rows in (16, 2, 1) if rows <= (most if stage.packed else 1)]
 
 
 def cuda_capture() -> Capture:
@@ -54,6 +39,11 @@ def cuda_capture() -> Capture:
         return replay
 
     return capture
+
+
+def uncaptured(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """In place of a capture: batches are padded as for a graph, and each kernel is launched by itself."""
+    return run
 
 
 class _Layout:
@@ -81,12 +71,17 @@ class _Step:
     outputs: _Layout
 
     def __init__(self, stage: Stage, columns: list[Tensor], device: torch.device, lengths: dict[str, Any]) -> None:
+        """A packed stage with no `lengths` is for a graph. Its last column says where each row starts."""
         self.inputs = _Layout(columns)
         self.inbox = torch.zeros(self.inputs.size, dtype=torch.uint8, device=device)  # zeros: every row is scratch
-        self._stage, self._lengths = stage, lengths
+        self._stage, self._arguments, self._lengths = stage, self.inputs.views(self.inbox), lengths
+        if stage.packed and not lengths:
+            starts, tokens = self._arguments.pop(), len(columns[1])
+            starts.copy_(torch.arange(len(starts), device=device) * tokens // (len(starts) - 1))  # for the capture
+            self._lengths = {"counts": Packing(starts, tokens)}
 
     def forward(self) -> Tensor:
-        outputs = as_tuple(self._stage.forward(*self.inputs.views(self.inbox), **self._lengths))
+        outputs = as_tuple(self._stage.forward(*self._arguments, **self._lengths))
         self.outputs = _Layout(outputs)
         return self.outputs.pack(outputs, self.inbox.new_empty(self.outputs.size))
 
@@ -108,15 +103,14 @@ class Runner:
     def warm_up(self, stages: Iterable[Stage], sessions: int) -> None:
         """Captures every bucket and compiles every kernel, on the scratch slot, so that no caller waits for that."""
         for stage in stages:
-            for rows in batch_sizes(stage, sessions):
-                for example in stage.examples():
-                    self.launch(stage, [SCRATCH] * rows, [example] * rows)()
+            for example in reversed(stage.examples()):
+                for inputs in warm_up_batches(stage, example, sessions):
+                    self.launch(stage, [SCRATCH] * len(inputs), inputs)()
 
     def launch(self, stage: Stage, slots: list[int], inputs: Inputs) -> Callable[[], Rows]:
         """Starts the batch. The result waits for it and gives a row for each call, then any padding."""
         graphed = stage.graphed and self._capture is not None
-        columns = [torch.from_numpy(c) for c in collate(stage, slots, inputs, bucket(len(slots)) if graphed else 0)]
-        lengths: dict[str, Any] = {"counts": tuple(len(row[0]) for row in inputs)} if stage.packed else {}
+        columns, lengths = arguments(stage, slots, inputs, graphed)
         if self._capture is None and not self._cuda:
             outputs = as_tuple(stage.forward(*columns, **lengths))
             return lambda: _rows(outputs)
@@ -146,17 +140,16 @@ class Runner:
         return torch.empty(size, dtype=torch.uint8, pin_memory=self._cuda)
 
 
-def collate(stage: Stage, slots: list[int], inputs: Inputs, rows: int = 0) -> list[NDArray[Any]]:
-    """The arguments of `stage.forward`, padded with zeros to at least `rows`."""
-    columns = [np.array(slots, np.int64)]
-    for index, values in enumerate(zip(*inputs, strict=True)):
-        if stage.packed and index == 0:
-            columns.append(np.concatenate(values))
-        else:
-            columns.append(np.array(values, np.float32 if isinstance(values[0], float) else None))
-    if rows > len(slots):
-        columns = [np.concatenate([c, np.zeros((rows - len(c), *c.shape[1:]), c.dtype)]) for c in columns]
-    return columns
+def arguments(stage: Stage, slots: list[int], inputs: Inputs, graphed: bool) -> tuple[list[Tensor], dict[str, Any]]:
+    """A batch's columns, on the host, and the row lengths of a packed stage. For a graph, those are a last column."""
+    if graphed:
+        slots, inputs = padded(stage, slots, inputs)
+    columns, lengths = collate(stage, slots, inputs), {}
+    if stage.packed and graphed:
+        columns.append(np.cumsum([0, *(len(row[0]) for row in inputs)], dtype=np.int64))
+    elif stage.packed:
+        lengths = {"counts": tuple(len(row[0]) for row in inputs)}
+    return [torch.from_numpy(column) for column in columns], lengths
 
 
 def _rows(outputs: Sequence[Tensor]) -> Rows:

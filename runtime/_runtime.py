@@ -26,10 +26,10 @@ from antiphon._devices import (
 )
 from antiphon._engine import Engine
 from antiphon._process import dismiss_workers, keep_freed_memory
-from antiphon._runner import Runner, cuda_capture
+from antiphon._runner import Runner, cuda_capture, uncaptured
 from antiphon._session import Session
 from antiphon._sizing import sessions_that_fit, short_call
-from antiphon._startup import prepare
+from antiphon._startup import prepare, set_cuda_arithmetic
 from antiphon.kernels._tuning import tuning
 from antiphon.model_defs.checkpoint import GENERATED
 from antiphon.model_defs.memory import Memory
@@ -81,6 +81,8 @@ class Runtime:
         cuda, chosen = where.type == "cuda", choose_precision(precision, where)
         flashinfer = choose_attention(attention, where) == "flashinfer"
         check_backends(where, chosen, flashinfer)
+        if cuda:
+            set_cuda_arithmetic()
         limits = limits or Limits()
         live = sessions = limits.sessions or kind.sessions[where.type]
         if cuda and not (limits.sessions or limits.pages):
@@ -100,7 +102,7 @@ class Runtime:
             short = short_call(self._model) if cuda and len(memory.caches) > 1 else None
             memory.allocate_pages(free_bytes(where), short)
             eager = os.environ.get("ANTIPHON_EAGER") == "1"  # so that a profiler sees each launch
-            runner = Runner(where, cuda_capture() if cuda and not eager else None)
+            runner = Runner(where, (uncaptured if eager else cuda_capture()) if cuda else None)
             if cuda:
                 prepare(runner, self._model.stages, memory, tuning(card_name(where)))
             else:

@@ -10,28 +10,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon._runner import Runner, batch_sizes
-from antiphon.kernels._checking import CHECKED_PAGES, TOLERANCE, as_tuple, by_how_much, checking, difference
+from antiphon._batches import warm_up_batches
+from antiphon._runner import Runner, uncaptured
+from antiphon.kernels._checking import TOLERANCE, as_tuple, by_how_much, checking, difference
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.stage import Stage
 from antiphon.scheduler.errors import ModelError
 from antiphon.scheduler.pages import SCRATCH
 
 _SLOT = 1
-_COMPARED_PAGES = 4  # a graphed step writes no more
+_PAGES = 16  # of each cache that the checks borrow: no stage's example writes further
 
 log = logging.getLogger("antiphon")
 
 
+def set_cuda_arithmetic() -> None:
+    """Sets the CUDA libraries' shortcuts for the whole process, before any kernel compiles."""
+    torch.backends.cudnn.allow_tf32 = False  # so that float32 convolutions keep their 23 bits
+    os.environ.setdefault("TRITON_F32_DEFAULT", "tf32x3")  # and so does vLLM's attention in float32
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False  # the codecs' sums stay float32
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length of Whisper's window, in mid-call
+
+
 def prepare(runner: Runner, stages: Sequence[Stage], memory: Memory, tuning: AbstractContextManager[None]) -> None:
     """No session may exist yet. Raises ModelError with the name of everything that differs from its reference."""
-    eager = Runner(memory.device, None)
+    eager = Runner(memory.device, uncaptured)
     log.info("tuning the kernels")
     with tuning:  # a kernel keeps the settings of its first launch, so the steps at their largest batch go first
-        for stage in sorted(stages, key=lambda stage: not stage.graphed):
-            rows = batch_sizes(stage, memory.sessions)[0]
+        for stage in sorted(stages, key=lambda stage: stage.prefill or not stage.graphed):
             for example in stage.examples():
-                eager.launch(stage, [SCRATCH] * rows, [example] * rows)()
+                largest = warm_up_batches(stage, example, memory.sessions)[0]
+                eager.launch(stage, [SCRATCH] * len(largest), largest)()
     _require(lambda: check_kernels(stages, memory))
     log.info("warming up")
     runner.warm_up(stages, memory.sessions)
@@ -40,36 +49,34 @@ def prepare(runner: Runner, stages: Sequence[Stage], memory: Memory, tuning: Abs
 
 
 def check_kernels(stages: Sequence[Stage], memory: Memory) -> list[str]:
-    """Each call of a kernel in one step of every stage, against its torch reference on the same arguments."""
+    """Compares each kernel call in one step of every stage with its torch reference, on the same arguments."""
     eager, found = Runner(memory.device, None), {}
-    for stage, example in _examples(stages):
-        with _borrowed_slot(memory), checking() as mismatches:
-            eager.launch(stage, [_SLOT], [example])()
-        for kernel, mismatch in mismatches.items():
-            found[kernel, stage.name] = f"the kernel {kernel}, in the stage {stage.name}, {mismatch}"
+    with _slot_in_mid_call(stages, memory):
+        for stage, example in _examples(stages):
+            with checking() as mismatches:
+                eager.launch(stage, [_SLOT], [example])()
+            for kernel, mismatch in mismatches.items():
+                found[kernel, stage.name] = f"the kernel {kernel}, in the stage {stage.name}, {mismatch}"
     return list(found.values())
 
 
 def check_graphs(runner: Runner, stages: Sequence[Stage], memory: Memory) -> list[str]:
-    """Each graph against eager launches of the same size. Only its last row is real, as scratch rows race."""
-    eager, found = Runner(memory.device, None), []
-    for stage, example in _examples([stage for stage in stages if stage.graphed]):
-        blank = tuple(np.zeros_like(value) for value in example)
-        for rows in batch_sizes(stage, memory.sessions):
-            slots, inputs = [SCRATCH] * (rows - 1) + [_SLOT], [blank] * (rows - 1) + [example]
-            results = []
-            for side in (runner, eager):
-                with _borrowed_slot(memory):
-                    *_, row = side.launch(stage, slots, inputs)()
-                    state = [tensor.clone() for tensor in _slot_state(memory)]
-                    state += [cache.pages[:, :, 1 : 1 + _COMPARED_PAGES].clone() for cache in memory.caches]
-                results.append([*map(torch.as_tensor, as_tuple(row)), *state])
-            if (error := difference(*results)) > TOLERANCE:
-                shape = f" of {list(np.shape(example[0]))}" if example else ""
-                found.append(
-                    f"the graph of the stage {stage.name}, for {rows} rows{shape}, differs from eager launches "
-                    f"{by_how_much(error)}"
-                )
+    """Compares each graph with eager launches of the same size. Only one row is real, as scratch rows race."""
+    eager, found = Runner(memory.device, uncaptured), []
+    with _slot_in_mid_call(stages, memory):
+        for stage, example in _examples([stage for stage in stages if stage.graphed]):
+            for inputs in warm_up_batches(stage, example, memory.sessions):
+                slots, results = [SCRATCH] * (len(inputs) - 1) + [_SLOT], []
+                for side in (runner, eager):
+                    with _restoring(memory):
+                        row = list(side.launch(stage, slots, inputs)())[len(slots) - 1]
+                        results.append([*map(torch.as_tensor, as_tuple(row)), *map(Tensor.clone, _borrowed(memory))])
+                if (error := difference(*results)) > TOLERANCE:
+                    shape = f" of {list(np.shape(inputs[0][0]))}" if example else ""
+                    found.append(
+                        f"the graph of the stage {stage.name}, for {len(inputs)} rows{shape}, differs from eager "
+                        f"launches {by_how_much(error)}"
+                    )
     return found
 
 
@@ -89,18 +96,27 @@ def _examples(stages: Sequence[Stage]) -> Iterator[tuple[Stage, tuple[Any, ...]]
 
 
 @contextmanager
-def _borrowed_slot(memory: Memory) -> Iterator[None]:
-    """Gives a slot the first pages of each cache, and then leaves both as they were."""
-    saved = [tensor.clone() for tensor in _slot_state(memory)]
-    counts = [min(cache.session_pages, cache.pool.size, CHECKED_PAGES - 1) for cache in memory.caches]
-    for cache, count in zip(memory.caches, counts, strict=True):
-        cache.table[_SLOT, :count] = torch.arange(1, count + 1, device=memory.device)
+def _slot_in_mid_call(stages: Sequence[Stage], memory: Memory) -> Iterator[None]:
+    """Lends a slot the first pages of each cache, and runs every stage on it once, so that it has a history."""
+    with _restoring(memory):
+        for cache in memory.caches:
+            count = min(cache.session_pages, cache.pool.size, _PAGES)
+            cache.table[_SLOT, :count] = torch.arange(1, count + 1, device=memory.device)
+        eager = Runner(memory.device, None)
+        for stage, example in _examples(stages):
+            eager.launch(stage, [_SLOT], [example])()
+        yield
+
+
+@contextmanager
+def _restoring(memory: Memory) -> Iterator[None]:
+    saved = [tensor.clone() for tensor in _borrowed(memory)]
     yield
-    for tensor, before in zip(_slot_state(memory), saved, strict=True):
+    for tensor, before in zip(_borrowed(memory), saved, strict=True):
         tensor.copy_(before)
-    for cache, count in zip(memory.caches, counts, strict=True):
-        cache.pages[:, :, 1 : count + 1].view(torch.uint8).zero_()
 
 
-def _slot_state(memory: Memory) -> list[Tensor]:
-    return [state.values[_SLOT] for state in memory.states]
+def _borrowed(memory: Memory) -> list[Tensor]:
+    """All that the checks write to, apart from scratch."""
+    pages = [cache.pages[:, :, 1 : 1 + _PAGES] for cache in memory.caches]
+    return [state.values[_SLOT] for state in memory.states] + pages

@@ -68,7 +68,7 @@ class Ear(Stage):
         self.pages = {kv.pool: kv.session_pages for kv in (self._decoder.text, self._decoder.audio)}
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros((3 * WINDOW_STEP_FRAMES, FRAME_SAMPLES), np.float32), 1)]
+        return [(np.zeros((3 * WINDOW_STEP_FRAMES, FRAME_SAMPLES), np.float32), 9)]
 
     def forward(self, slots: Tensor, audio: Tensor, caps: Tensor) -> tuple[Tensor, Tensor]:
         self._decoder.attend_to(slots, self._encoder(self._mel(audio.flatten(1))))

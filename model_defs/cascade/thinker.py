@@ -8,10 +8,10 @@ from torch import Tensor
 
 from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
 from antiphon.model_defs.llama import Llama, LlamaConfig
-from antiphon.model_defs.memory import PagedKV
+from antiphon.model_defs.memory import Counts, PagedKV
 from antiphon.model_defs.model import Setup
-from antiphon.model_defs.sampler import Sampler, Sampling, token_mask
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.sampler import EVERY_RULE, Sampler, token_mask
+from antiphon.model_defs.stage import PromptStage
 from antiphon.model_defs.text import CHATML, ChatFormat, Message, byte_tokenizer
 from antiphon.model_defs.weights import Weights, checkpoint_loaders
 
@@ -22,12 +22,10 @@ REPLY_TOKENS = 256
 TINY_REPLY_TOKENS = 24
 
 
-class Thinker(Stage):
+class Thinker(PromptStage):
     """As a stage: feeds a chunk of a prompt, and chooses the token that would follow it."""
 
     name = "thinker.prefill"
-    prefill = True
-    packed = True
 
     def __init__(self, source: str, setup: Setup) -> None:
         if source in GENERATED:
@@ -45,7 +43,7 @@ class Thinker(Stage):
         self.stops = {token for token in (*stops, self.format.eos) if token is not None and token < config.vocabulary}
         self.context_tokens = min(setup.limits.context_tokens or CONTEXT_TOKENS, config.positions)
         self.reply_tokens = setup.limits.reply_tokens or (TINY_REPLY_TOKENS if source == "tiny" else REPLY_TOKENS)
-        self.chunk_tokens = setup.limits.prefill_tokens
+        super().__init__(setup.limits.prefill_tokens, self.context_tokens)
 
         weights = Weights(source, loaders, setup.device, setup.precision)
         self.kv = config.cache(setup.memory, "thinker's cache", self.context_tokens, setup.precision.dtype)
@@ -60,10 +58,10 @@ class Thinker(Stage):
         self.step = self._sampler.step(self._decoder)
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros(5, np.int64), 0, 1, np.array(Sampling(), np.float32))]
+        return [(np.zeros(5, np.int64), 20, 9, np.array(EVERY_RULE, np.float32))]
 
     def forward(
-        self, slots: Tensor, tokens: Tensor, kept: Tensor, caps: Tensor, settings: Tensor, *, counts: tuple[int, ...]
+        self, slots: Tensor, tokens: Tensor, kept: Tensor, caps: Tensor, settings: Tensor, *, counts: Counts
     ) -> tuple[Tensor, Tensor]:
         self.kv.lengths[slots] = kept
         self._sampler.begin(slots, caps, settings)
@@ -78,7 +76,7 @@ class _Decoder:
         self._llama = Llama.load(config, weights / "model", kv)
         self._dtype, self._kv = weights.precision.dtype, kv
 
-    def __call__(self, slots: Tensor, tokens: Tensor, counts: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
+    def __call__(self, slots: Tensor, tokens: Tensor, counts: Counts = ()) -> tuple[Tensor, Tensor]:
         """The logits and the position of each row's last token. Without `counts`, each row has one."""
         span = self._kv.append(slots, counts or (1,) * len(slots))
         hidden = self._llama(self._embedding[tokens].to(self._dtype), span)

@@ -12,7 +12,7 @@ from antiphon.kernels.depth import depth_attention
 from antiphon.model_defs.easymagpie.config import SPECIAL_CODES, Config
 from antiphon.model_defs.model import Setup
 from antiphon.model_defs.nemotron import Nemotron
-from antiphon.model_defs.sampler import Sampling, stream_keys, token_mask
+from antiphon.model_defs.sampler import EVERY_RULE, stream_keys, token_mask
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.weights import Weights
 
@@ -42,7 +42,7 @@ class Lead(Stage):
         return self._table[(tokens + self._starts[: tokens.shape[1]]) * (tokens != ABSENT)].sum(1)
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros(len(self._starts), np.int64), 0)]
+        return [(np.zeros(len(self._starts), np.int64), 20)]
 
     def forward(self, slots: Tensor, tokens: Tensor, position: Tensor) -> Tensor:
         return self.advance(slots, tokens, position)[1]
@@ -98,7 +98,7 @@ class Talker(Stage):
         self._memory = setup.memory
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(*self.lead.examples()[0], 0, 0, np.array(Sampling(), np.float32))]
+        return [(*self.lead.examples()[0], 0, 0, np.array(EVERY_RULE, np.float32))]
 
     def forward(
         self, slots: Tensor, tokens: Tensor, position: Tensor, drawn: Tensor, may_end: Tensor, settings: Tensor

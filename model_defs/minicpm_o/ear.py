@@ -73,7 +73,7 @@ class Ear(Stage):
         self._second = weights.linear(*weights.affine("audio_projection_layer.linear2", width, width))
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros(UNIT_SAMPLES, np.float32), 0)]
+        return [(np.zeros(UNIT_SAMPLES, np.float32), 1)]
 
     def forward(self, slots: Tensor, samples: Tensor, unit: Tensor) -> Tensor:
         """`unit` counts the session's units from 0."""

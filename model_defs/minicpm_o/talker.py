@@ -60,7 +60,7 @@ class Talker(Stage):
         self.step, self.restart = Step("talker", self._stopped, self._advance), _Restart(self)
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros(CONDITION_ROWS, np.int64), 0, 0, 0, np.zeros(2, np.int64))]
+        return [(np.zeros(CONDITION_ROWS, np.int64), 0, 3, 20, np.full(2, UNIT_CODES, np.int64))]
 
     def forward(
         self, slots: Tensor, tokens: Tensor, skipped: Tensor, count: Tensor, kept: Tensor, bounds: Tensor

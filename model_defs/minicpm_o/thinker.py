@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.kernels.policy import UNIT_TOKENS, Field, duplex_policy
+from antiphon.kernels.policy import UNIT_TOKENS, Cue, Field, duplex_policy
 from antiphon.model_defs.llama import Llama, LlamaConfig
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
 from antiphon.model_defs.model import Setup
 from antiphon.model_defs.prefill import Prefill
-from antiphon.model_defs.sampler import Sampling, Step, stream_keys
+from antiphon.model_defs.sampler import EVERY_RULE, Sampling, Step, stream_keys
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.weights import Weights
 
@@ -51,7 +51,7 @@ class Thinker(Stage):
         return self._embedding[tokens].to(self.hidden.dtype)
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros(HEAD_TOKENS, np.int64), 0, 0, np.array(Sampling(), np.float32))]
+        return [(np.zeros(HEAD_TOKENS, np.int64), 20, int(Cue.TEXT), np.array(EVERY_RULE, np.float32))]
 
     def forward(
         self, slots: Tensor, head: Tensor, kept: Tensor, cues: Tensor, settings: Tensor

@@ -12,7 +12,8 @@ from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, Mimi
 from antiphon.model_defs.moshi.config import CODEBOOKS, STREAMS
 from antiphon.model_defs.moshi.networks import Depth, Temporal
-from antiphon.model_defs.sampler import Sampling, stream_keys
+from antiphon.model_defs.moshi.prompt import FREE
+from antiphon.model_defs.sampler import EVERY_RULE, stream_keys
 from antiphon.model_defs.stage import Stage
 
 USER = 1 + CODEBOOKS  # its first stream
@@ -37,8 +38,8 @@ class Tick(Stage):
         self._memory = memory
 
     def examples(self) -> list[tuple[Any, ...]]:
-        settings = np.array([Sampling()] * 2, np.float32)
-        return [(np.zeros(FRAME_SAMPLES, np.float32), 0, 0, np.zeros((2, STREAMS), np.int64), True, True, settings)]
+        forced, settings = np.full((2, STREAMS), FREE, np.int64), np.array([EVERY_RULE] * 2, np.float32)
+        return [(np.zeros(FRAME_SAMPLES, np.float32), 20, 20, forced, True, True, settings)]
 
     def forward(
         self,

@@ -21,7 +21,7 @@ class Tick(Stage):
         self.perception, self.thinker, self.talker, self.codec = perception, thinker, talker, codec
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros(FRAME_SAMPLES, np.float32), np.zeros(2, np.int64), 0, 0)]
+        return [(np.zeros(FRAME_SAMPLES, np.float32), np.zeros(2, np.int64), 20, 9)]
 
     def forward(
         self, slots: Tensor, samples: Tensor, last: Tensor, position: Tensor, frame: Tensor

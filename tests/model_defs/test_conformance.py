@@ -21,7 +21,8 @@ from harness import (
 )
 
 import antiphon
-from antiphon._runner import Runner, collate
+from antiphon._batches import collate
+from antiphon._runner import Runner
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Precision, Setup
 from antiphon.model_defs.registry import MODELS

@@ -12,7 +12,8 @@ from token2wav_files import SMALL, write_flow_files, write_token2wav_files
 from vocoder_files import reference_hift
 
 import antiphon
-from antiphon._runner import Runner, collate
+from antiphon._batches import collate
+from antiphon._runner import Runner
 from antiphon.model_defs.checkpoint import Checkpoint
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Precision, Setup
@@ -219,7 +220,7 @@ def test_padding_rows_are_finite_and_touch_no_session():
     rig = Rig()
     flow = rig.codec.flow
     for _ in range(2):
-        mel, _ = flow.forward(*map(torch.from_numpy, collate(flow, [0], [(np.zeros(28, np.int64), 0, False)], 3)))
+        mel, _ = flow.forward(*map(torch.from_numpy, collate(flow, [0] * 3, [(np.zeros(28, np.int64), 0, False)] * 3)))
         assert mel.isfinite().all()
     assert not any(state.values[1:].any() for state in rig.memory.states)
 

@@ -8,6 +8,7 @@ import torch
 
 import antiphon
 from antiphon import kernels
+from antiphon._startup import set_cuda_arithmetic
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Precision, Setup
 from antiphon.model_defs.text import byte_tokenizer
@@ -39,7 +40,7 @@ def two_ticks(device):
 def test_both_paths_agree(monkeypatch):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     assert kernels.backends(device, torch.float32)["sample"].startswith("triton")
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    set_cuda_arithmetic()
     ours = two_ticks(device)
     for found in pkgutil.iter_modules(kernels.__path__):
         if hasattr(module := import_module(f"antiphon.kernels.{found.name}"), "use_triton"):

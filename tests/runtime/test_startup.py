@@ -1,5 +1,7 @@
 """A card's start-up, on the CPU. `rerun` stands in for a graph, and plain functions for faulty kernels."""
 
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -9,7 +11,7 @@ from harness import assert_same, conversation, load, run
 import antiphon
 from antiphon._runner import Runner
 from antiphon._startup import check_graphs, check_kernels, prepare
-from antiphon.kernels import attention, history, ring
+from antiphon.kernels import attention, history, ring, sampling
 from antiphon.kernels._checking import checking, difference
 from antiphon.model_defs.registry import MODELS
 from antiphon.profiling.graph_check import rerun
@@ -86,6 +88,44 @@ def test_a_kernel_that_only_leaves_its_state_wrong_is_named(monkeypatch):
     with checking() as found:
         history.stream_delay(torch.ones(1, 2, 4), torch.zeros(3, 2, 4), torch.tensor([1]))
     assert list(found) == ["stream_delay"]
+
+
+def test_a_kernel_that_is_wrong_only_once_its_slot_has_a_history_is_named(monkeypatch):
+    def forgetful(qkv, turns, rings, slots, starts, out, span, **_):
+        step = ring.RingStep(slots, starts, torch.view_as_complex(turns), rings.shape[1], span)
+        out.copy_(ring.ring_attention_reference(qkv, rings.zero_(), step))
+
+    with load("moshi", sessions=1) as runtime, torch.inference_mode():
+        monkeypatch.setattr(ring, "use_triton", lambda _: True)
+        monkeypatch.setattr(ring, "_attend_ring", Launch(forgetful))
+        (found,) = check_kernels(runtime._model.stages, runtime._engine.memory)
+    assert found.startswith("the kernel ring_attention, in the stage tick")
+
+
+@pytest.mark.parametrize("model", ["cascade", "personaplex", "easymagpie"])
+def test_the_check_samples(model, monkeypatch):
+    temperatures, reference = [], sampling.sample_reference
+
+    def noting(logits, slots, settings, *rest, **named):
+        temperatures.append(float(settings[slots[0], 0]))
+        return reference(logits, slots, settings, *rest, **named)
+
+    with load(model, sessions=1) as runtime, torch.inference_mode():
+        monkeypatch.setattr(sampling, "sample_reference", noting)
+        check_kernels(runtime._model.stages, runtime._engine.memory)
+    assert max(temperatures) > 0
+
+
+def test_a_card_gets_float32_sums_and_no_attention_plans_in_mid_call():
+    script = """
+import torch, triton
+from antiphon._startup import set_cuda_arithmetic
+set_cuda_arithmetic()
+cuda = torch.backends.cuda
+print(torch.backends.cudnn.allow_tf32, cuda.matmul.allow_fp16_reduced_precision_reduction, cuda.cudnn_sdp_enabled())
+print(triton.knobs.language.fp32_default)
+"""
+    assert subprocess.check_output([sys.executable, "-Pc", script], text=True).split() == ["False"] * 3 + ["tf32x3"]
 
 
 def test_attention_that_is_wrong_only_past_the_first_page_is_named_with_its_back_end(monkeypatch):

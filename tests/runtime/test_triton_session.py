@@ -98,8 +98,7 @@ def torch_path(tmp_path, converse):
     return pickle.loads((tmp_path / "out").read_bytes())
 
 
-def test_a_session_on_the_kernels_equals_the_torch_path(converse, torch_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_a_session_on_the_kernels_equals_the_torch_path(converse, torch_path):
     in_use = backends(torch.device(DEVICE), torch.float32)
     assert all("triton" in backend for backend in in_use.values())
     assert "vllm" in in_use["paged_attention"]
