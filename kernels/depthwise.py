@@ -55,10 +55,12 @@ def stream_depthwise(
     *,
     norm: Tensor | None = None,
     half_snake: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """float32 [B, T, Cin] to [B, T * stride, Cout], causal, with the history in `state` [S, reach, Cin].
+    """[B, T, Cin] to [B, T * stride, Cout], causal, with the history in `state` [S, reach, Cin].
 
     Then, if asked, LayerNorm with the gain and bias in `norm` [2, Cout], and a `half_snake` as in `stream_conv`.
+    The weight and all arithmetic are float32. The output has the input's dtype, unless `dtype` names another.
     """
     taps, _, stride, outputs = conv.weight.shape
     if x.shape[2] != conv.inputs or state.shape[1:] != (conv.reach, conv.inputs):
@@ -68,9 +70,9 @@ def stream_depthwise(
     if half_snake is not None and half_snake.shape != (2, outputs // 2):
         raise ValueError("a half snake needs a frequency and a gain for half of the outputs")
     if not use_triton(x):
-        return stream_depthwise_reference(x, conv, state, slots, norm=norm, half_snake=half_snake)
+        return stream_depthwise_reference(x, conv, state, slots, norm=norm, half_snake=half_snake, dtype=dtype)
     rows, steps, _ = x.shape
-    y = x.new_empty((rows, steps * stride, outputs))
+    y = x.new_empty((rows, steps * stride, outputs), dtype=dtype)
     window = window_arguments(x, state, slots, None)
     _convolve_depthwise[lambda s: (cdiv(steps * stride, s["BLOCK_STEPS"]), rows)](
         **window,
@@ -97,6 +99,7 @@ def stream_depthwise_reference(
     *,
     norm: Tensor | None = None,
     half_snake: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     (rows, steps, _), (_, _, stride, outputs) = x.shape, conv.weight.shape
     members = slide(x, state, slots, None).unflatten(2, (1, outputs, -1)).movedim(4, 0).contiguous()
@@ -107,7 +110,7 @@ def stream_depthwise_reference(
     y = y.flatten(1, 2)
     if norm is not None:
         y = F.layer_norm(y, (outputs,), norm[0], norm[1], NORM_EPSILON)
-    return y if half_snake is None else half_snake_(y, half_snake)
+    return (y if half_snake is None else half_snake_(y, half_snake)).to(dtype or x.dtype)
 
 
 @tuned(sm_100=1, BLOCK_STEPS=lambda s: (cdiv(1024, s["BLOCK_OUT"]), cdiv(2048, s["BLOCK_OUT"])), num_warps=(8, 8))

@@ -1,8 +1,10 @@
-"""The parts of a flow-matching transformer that are not matrix products by a weight. All arithmetic is float32."""
+"""The fused operations of a flow-matching transformer.
+
+The residual stream, the norms and every sum are float32. What enters or leaves a matrix product may be float16.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,20 +18,18 @@ from ._tuning import row_warps, tuned
 Affine = tuple[Tensor, Tensor]  # a norm's gain and shift
 
 _HEAD_EPS = 1e-5
-_BLOCK_FRAMES = 64
-_CHUNK_VARIES = ["lanes_ptr", "counts_ptr", "frames"]
 
 
 @checked()
 def modulated_norm(
-    x: Tensor, affine: Affine, eps: float, gated: tuple[Tensor, Tensor] | None = None
+    x: Tensor, affine: Affine, eps: float, gated: tuple[Tensor, Tensor] | None = None, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """With `gated` = (gate [D], branch), s = x + gate * branch. Returns (LayerNorm(s) * gain + shift, s)."""
+    """With `gated` = (gate [D], branch), s = x + gate * branch. Returns (LayerNorm(s) * gain + shift in `dtype`, s)."""
     if not use_triton(x):
-        return modulated_norm_reference(x, affine, eps, gated)
+        return modulated_norm_reference(x, affine, eps, gated, dtype)
     x = x.contiguous()
     dim = x.shape[-1]
-    normed = torch.empty_like(x)
+    normed = torch.empty_like(x, dtype=dtype)
     summed = x if gated is None else torch.empty_like(x)
     gate, branch = (None, None) if gated is None else (gated[0], gated[1].contiguous())
     _modulated_norm[(x.numel() // dim,)](
@@ -39,10 +39,22 @@ def modulated_norm(
 
 
 def modulated_norm_reference(
-    x: Tensor, affine: Affine, eps: float, gated: tuple[Tensor, Tensor] | None = None
+    x: Tensor, affine: Affine, eps: float, gated: tuple[Tensor, Tensor] | None = None, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     summed = x if gated is None else torch.addcmul(x, *gated)
-    return F.layer_norm(summed, summed.shape[-1:], *affine, eps), summed
+    return F.layer_norm(summed, summed.shape[-1:], *affine, eps).to(dtype or x.dtype), summed
+
+
+@checked()
+def gelu_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """A linear layer and GELU in its tanh form. On CUDA it is one launch, as cuBLAS applies GELU to its own sums."""
+    if x.is_cpu:  # where the same operator takes GELU's exact form
+        return gelu_linear_reference(x, weight, bias)
+    return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).view(*x.shape[:-1], -1)
+
+
+def gelu_linear_reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
 
 
 @checked()
@@ -59,6 +71,7 @@ def guided_euler(x: Tensor, velocities: Tensor, guidance: float, dt: float) -> T
 
 
 def guided_euler_reference(x: Tensor, velocities: Tensor, guidance: float, dt: float) -> Tensor:
+    velocities = velocities.float()
     return x.add(velocities[1::2].lerp(velocities[::2], 1 + guidance), alpha=dt)
 
 
@@ -93,7 +106,7 @@ def chunk_attention(qkv: Tensor, q_norm: Affine, k_norm: Affine, cache: Tensor, 
     """[R, T, 3, H, D] to [R, T, H * D]. Every frame sees its whole chunk and its lane of `cache` [S, 2, H, cells, D].
 
     Queries and keys get a LayerNorm per head, and no position. Afterwards the chunk's keys and values are stored,
-    rounded to the cache's dtype. Unused cells and padding frames must be finite.
+    rounded to the cache's dtype. The products are in `qkv`'s dtype. Unused cells and padding frames must be finite.
     """
     if not use_triton(qkv):
         return chunk_attention_reference(qkv, q_norm, k_norm, cache, chunk)
@@ -101,44 +114,27 @@ def chunk_attention(qkv: Tensor, q_norm: Affine, k_norm: Affine, cache: Tensor, 
         raise ValueError("each lane of the cache must be contiguous")
     rows, frames, _, heads, dim = qkv.shape
     out = qkv.new_empty((rows, frames, heads * dim))
-    shared: dict[str, Any] = {
-        "qkv_ptr": qkv.contiguous(),
-        "k_gain_ptr": k_norm[0],
-        "k_shift_ptr": k_norm[1],
-        "cache_ptr": cache,
-        "lanes_ptr": chunk.lanes.contiguous(),
-        "counts_ptr": chunk.counts.contiguous(),
-        "frames": frames,
-        "lane_stride": cache.stride(0),
-        "eps": _HEAD_EPS,
-        "HEADS": heads,
-        "DIM": dim,
-        "CELLS": cache.shape[3],
-        "BLOCK_FRAMES": _BLOCK_FRAMES,
-        "BLOCK_DIM": max(next_power_of_2(dim), 16),
-    }
-    grid = (rows, heads, cdiv(frames, _BLOCK_FRAMES))
-    _attend[grid](
-        **shared,
-        q_gain_ptr=q_norm[0],
-        q_shift_ptr=q_norm[1],
-        lengths_ptr=chunk.lengths.contiguous(),
-        out_ptr=out,
+    _attend[(rows, heads)](
+        *(qkv.contiguous(), *q_norm, *k_norm, cache),
+        *(part.contiguous() for part in (chunk.lanes, chunk.counts, chunk.lengths, chunk.cells)),
+        *(out, frames, cache.stride(0), _HEAD_EPS),
+        HEADS=heads,
+        DIM=dim,
+        CELLS=cache.shape[3],
+        BLOCK_DIM=max(next_power_of_2(dim), 16),
     )
-    # A launch of its own, so that no program replaces a cell that another has yet to read.
-    _remember[grid](**shared, cells_ptr=chunk.cells.contiguous())
     return out
 
 
 def chunk_attention_reference(qkv: Tensor, q_norm: Affine, k_norm: Affine, cache: Tensor, chunk: Chunk) -> Tensor:
-    q, k, v = qkv.unbind(2)
+    q, k, v = qkv.float().unbind(2)
     q = F.layer_norm(q, q.shape[-1:], *q_norm, _HEAD_EPS)
     fresh = torch.stack((F.layer_norm(k, k.shape[-1:], *k_norm, _HEAD_EPS), v), 2)  # [R, T, 2, H, D]
     window = torch.cat((cache.index_select(0, chunk.lanes), fresh.permute(0, 2, 3, 1, 4)), 3)
     out = F.scaled_dot_product_attention(q.transpose(1, 2), window[:, 0], window[:, 1], chunk.mask)
     rows, frames, cells = chunk.writes
     cache[chunk.lanes[:, None], :, :, cells] = fresh[rows, frames].to(cache.dtype)
-    return out.transpose(1, 2).flatten(2)
+    return out.transpose(1, 2).flatten(2).to(qkv.dtype)
 
 
 @tuned(num_warps=row_warps("BLOCK", 8, 16, 4))
@@ -179,8 +175,8 @@ def _guided_euler(
     start = tl.program_id(0).to(tl.int64) * size
     index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = index < size
-    conditional = tl.load(velocities_ptr + 2 * start + index, inside)
-    unconditional = tl.load(velocities_ptr + 2 * start + size + index, inside)
+    conditional = tl.load(velocities_ptr + 2 * start + index, inside).to(tl.float32)
+    unconditional = tl.load(velocities_ptr + 2 * start + size + index, inside).to(tl.float32)
     velocity = conditional + guidance * (conditional - unconditional)
     tl.store(moved_ptr + start + index, tl.load(x_ptr + start + index, inside) + dt * velocity, inside)
 
@@ -193,12 +189,30 @@ def _absorb(
     scores = tl.where(seen[None, :], tl.dot(q, tl.trans(k), input_precision="tf32x3"), float("-inf"))
     higher = tl.maximum(peak, tl.max(scores, 1))
     weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-    mixed = tl.dot(weights, v, mixed * fade[:, None], input_precision="tf32x3")
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="tf32x3")
     return higher, mass * fade + tl.sum(weights, 1), mixed
 
 
-@tuned(BLOCK_KEYS=(32, 16), num_warps=(8, 8), num_stages=(2, 2))
-@jit(varying=[*_CHUNK_VARIES, "lengths_ptr"])
+@jit()
+def _head_normed(
+    source: tl.tensor,
+    inside: tl.tensor,
+    gain_ptr: tl.tensor,
+    shift_ptr: tl.tensor,
+    column: tl.tensor,
+    eps: tl.tensor,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    return layer_normed(tl.load(source, inside, 0.0).to(tl.float32), gain_ptr, shift_ptr, column, eps, DIM)
+
+
+@tuned(  # the scratch slot's cache says nothing of a real one's length, so it cannot be timed
+    BLOCK_FRAMES=(64,),
+    BLOCK_KEYS=lambda s: (128 // s["qkv_ptr"].element_size(),),
+    num_warps=lambda s: (2 * s["qkv_ptr"].element_size(),),
+    num_stages=(2,),
+)
+@jit(varying=["lanes_ptr", "counts_ptr", "lengths_ptr", "cells_ptr", "frames"])
 def _attend(
     qkv_ptr: tl.tensor,
     q_gain_ptr: tl.tensor,
@@ -209,6 +223,7 @@ def _attend(
     lanes_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
+    cells_ptr: tl.tensor,
     out_ptr: tl.tensor,
     frames: tl.tensor,
     lane_stride: tl.tensor,
@@ -216,68 +231,45 @@ def _attend(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     CELLS: tl.constexpr,
-    BLOCK_FRAMES: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    BLOCK_FRAMES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
+    """One head of one row. No other program reads its part of the cache, so it can store the chunk once it is done."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     width: tl.constexpr = HEADS * DIM
-    frame = tl.program_id(2) * BLOCK_FRAMES + tl.arange(0, BLOCK_FRAMES)[:, None]
+    operand: tl.constexpr = qkv_ptr.dtype.element_ty
     column = tl.arange(0, BLOCK_DIM)[None, :]
     own = qkv_ptr + row * frames * 3 * width + head * DIM
-    asked = (frame < frames) & (column < DIM)
-    q = tl.load(own + frame * 3 * width + column, asked, 0.0)
-    q = layer_normed(q, q_gain_ptr, q_shift_ptr, column, eps, DIM) * DIM**-0.5
-
-    peak = tl.full((BLOCK_FRAMES,), float("-inf"), tl.float32)
-    mass = tl.zeros((BLOCK_FRAMES,), tl.float32)
-    mixed = tl.zeros((BLOCK_FRAMES, BLOCK_DIM), tl.float32)
     past = cache_ptr + tl.load(lanes_ptr + row) * lane_stride + head * CELLS * DIM
-    length = tl.load(lengths_ptr + row).to(tl.int32)
-    for base in range(0, length, BLOCK_KEYS):
-        key = base + tl.arange(0, BLOCK_KEYS)
-        at, inside = key[:, None] * DIM + column, (key[:, None] < length) & (column < DIM)
-        k = tl.load(past + at, inside, 0.0).to(tl.float32)
-        v = tl.load(past + CELLS * width + at, inside, 0.0).to(tl.float32)
-        peak, mass, mixed = _absorb(q, k, v, key < length, peak, mass, mixed)
-    count = tl.load(counts_ptr + row).to(tl.int32)
+    length, count = tl.load(lengths_ptr + row).to(tl.int32), tl.load(counts_ptr + row).to(tl.int32)
+
+    for start in range(0, frames, BLOCK_FRAMES):  # one turn, except for a whole voice
+        frame = start + tl.arange(0, BLOCK_FRAMES)[:, None]
+        asked = (frame < frames) & (column < DIM)
+        q = _head_normed(own + frame * 3 * width + column, asked, q_gain_ptr, q_shift_ptr, column, eps, DIM)
+        q = (q * DIM**-0.5).to(operand)
+        peak = tl.full((BLOCK_FRAMES,), float("-inf"), tl.float32)
+        mass = tl.zeros((BLOCK_FRAMES,), tl.float32)
+        mixed = tl.zeros((BLOCK_FRAMES, BLOCK_DIM), tl.float32)
+        for base in range(0, length, BLOCK_KEYS):
+            key = base + tl.arange(0, BLOCK_KEYS)
+            at, inside = key[:, None] * DIM + column, (key[:, None] < length) & (column < DIM)
+            k = tl.load(past + at, inside, 0.0).to(operand)
+            v = tl.load(past + CELLS * width + at, inside, 0.0).to(operand)
+            peak, mass, mixed = _absorb(q, k, v, key < length, peak, mass, mixed)
+        for base in range(0, count, BLOCK_KEYS):
+            key = base + tl.arange(0, BLOCK_KEYS)
+            at, inside = key[:, None] * 3 * width + column, (key[:, None] < count) & (column < DIM)
+            k = _head_normed(own + width + at, inside, k_gain_ptr, k_shift_ptr, column, eps, DIM).to(operand)
+            v = tl.load(own + 2 * width + at, inside, 0.0)
+            peak, mass, mixed = _absorb(q, k, v, key < count, peak, mass, mixed)
+        tl.store(out_ptr + row * frames * width + head * DIM + (frame * width + column), mixed / mass[:, None], asked)
+
+    tl.debug_barrier()  # one thread replaces a cell that another has read
     for base in range(0, count, BLOCK_KEYS):
-        key = base + tl.arange(0, BLOCK_KEYS)
-        at, inside = key[:, None] * 3 * width + column, (key[:, None] < count) & (column < DIM)
-        k = layer_normed(tl.load(own + width + at, inside, 0.0), k_gain_ptr, k_shift_ptr, column, eps, DIM)
-        v = tl.load(own + 2 * width + at, inside, 0.0)
-        peak, mass, mixed = _absorb(q, k, v, key < count, peak, mass, mixed)
-    tl.store(out_ptr + (row * frames + frame) * width + head * DIM + column, mixed / mass[:, None], asked)
-
-
-@tuned(num_warps=(4, 8))
-@jit(varying=[*_CHUNK_VARIES, "cells_ptr"])
-def _remember(
-    qkv_ptr: tl.tensor,
-    k_gain_ptr: tl.tensor,
-    k_shift_ptr: tl.tensor,
-    cache_ptr: tl.tensor,
-    lanes_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
-    cells_ptr: tl.tensor,
-    frames: tl.tensor,
-    lane_stride: tl.tensor,
-    eps: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    CELLS: tl.constexpr,
-    BLOCK_FRAMES: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-) -> None:
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    width: tl.constexpr = HEADS * DIM
-    frame = tl.program_id(2) * BLOCK_FRAMES + tl.arange(0, BLOCK_FRAMES)[:, None]
-    column = tl.arange(0, BLOCK_DIM)[None, :]
-    real = frame < tl.load(counts_ptr + row)
-    inside = real & (column < DIM)
-    source = qkv_ptr + (row * frames + frame) * 3 * width + head * DIM + column
-    cell = tl.load(cells_ptr + row * frames + frame, real, 0)
-    target = cache_ptr + tl.load(lanes_ptr + row) * lane_stride + (head * CELLS + cell) * DIM + column
-    k = layer_normed(tl.load(source + width, inside, 0.0), k_gain_ptr, k_shift_ptr, column, eps, DIM)
-    tl.store(target, k, inside)
-    tl.store(target + CELLS * width, tl.load(source + 2 * width, inside, 0.0), inside)
+        new = base + tl.arange(0, BLOCK_KEYS)[:, None]
+        source, real = own + (new * 3 * width + column), (new < count) & (column < DIM)
+        target = past + (tl.load(cells_ptr + row * frames + new, new < count, 0).to(tl.int32) * DIM + column)
+        tl.store(target, _head_normed(source + width, real, k_gain_ptr, k_shift_ptr, column, eps, DIM), real)
+        tl.store(target + CELLS * width, tl.load(source + 2 * width, real, 0.0), real)

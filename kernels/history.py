@@ -41,8 +41,8 @@ def stream_delay(x: Tensor, state: Tensor, slots: Tensor) -> Tensor:
 
 def window_arguments(x: Tensor, state: Tensor | None, slots: Tensor, live: Live | None) -> dict[str, Any]:
     """What every kernel needs to read the window, which is never built."""
-    if state is not None and not state[0].is_contiguous():
-        raise ValueError("each slot's state must be contiguous")
+    if state is not None and not (state[0].is_contiguous() and state.dtype == x.dtype):
+        raise ValueError("each slot's state must be contiguous, and have the input's dtype")
     return {
         "x_ptr": x.contiguous(),
         "state_ptr": state,

@@ -1,4 +1,7 @@
-"""Attention of a few new steps over a short ring in the slot, with their rotation and their write. All in float32."""
+"""Attention of a few new steps over a short ring in the slot, with their rotation and their write.
+
+The inputs and the ring may be float16. The arithmetic is float32.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -82,19 +85,19 @@ def ring_attention(qkv: Tensor, ring: Tensor, step: RingStep) -> Tensor:
 
 
 def ring_attention_reference(qkv: Tensor, ring: Tensor, step: RingStep) -> Tensor:
-    q, k = rotate_pairs(qkv[:, :, :2], step.turns[:, :, None, None]).unbind(2)
-    ring[step.writes] = torch.stack((k, qkv[:, :, 2]), 2)
+    q, k = rotate_pairs(qkv[:, :, :2].float(), step.turns[:, :, None, None]).unbind(2)
+    ring[step.writes] = torch.stack((k.to(ring.dtype), qkv[:, :, 2]), 2)
     q, rings = q.transpose(1, 2), ring.permute(2, 0, 3, 1, 4)  # [2, S, H, capacity, D]
     if not ring.is_cpu:
-        keys, values = rings[:, step.slots].masked_fill(step.held[:, None, :, None] < 0, 0)
-        return F.scaled_dot_product_attention(q, keys, values, step.mask).transpose(1, 2).flatten(2)
+        keys, values = rings[:, step.slots].masked_fill(step.held[:, None, :, None] < 0, 0).float()
+        return F.scaled_dot_product_attention(q, keys, values, step.mask).transpose(1, 2).flatten(2).to(qkv.dtype)
     # Row by row reads each ring where it lies. Gathering them takes five times as long as attending.
     mixed = []
     for row, (slot, start) in enumerate(zip(step.slots.tolist(), step.starts.tolist(), strict=True)):
         end = start + qkv.shape[1]
-        keys, values = rings[:, slot : slot + 1, :, :end].unbind()
+        keys, values = rings[:, slot : slot + 1, :, :end].float().unbind()
         mixed.append(F.scaled_dot_product_attention(q[row : row + 1], keys, values, step.mask[row, None, ..., :end]))
-    return torch.cat(mixed).transpose(1, 2).flatten(2)
+    return torch.cat(mixed).transpose(1, 2).flatten(2).to(qkv.dtype)
 
 
 @jit()

@@ -21,17 +21,17 @@ def normed_taps(
     gated: tuple[Tensor, Tensor] | None = None,
     mish: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`modulated_norm` of float32 [R, T, C], Mish if asked, and each frame after the E before it: [R, T, (E + 1) C].
+    """`modulated_norm` of [R, T, C], Mish if asked, and each frame after the E before it: [R, T, (E + 1) C].
 
     `edges` [lanes, E, C] holds the frames before the chunk, and is left with the row's last real ones. A row has E or
-    more of those. The second result is the sum, as from `modulated_norm`.
+    more of those. The first result has the dtype of `edges`. The second is the sum, as from `modulated_norm`.
     """
     if not use_triton(x):
         return normed_taps_reference(x, affine, eps, edges, chunk, gated, mish)
     if not edges[0].is_contiguous():
         raise ValueError("each lane's edge must be contiguous")
     x, (rows, frames, dim), reach = x.contiguous(), x.shape, edges.shape[1]
-    taps, summed = x.new_empty((rows, frames, (reach + 1) * dim)), x if gated is None else torch.empty_like(x)
+    taps, summed = edges.new_empty((rows, frames, (reach + 1) * dim)), x if gated is None else torch.empty_like(x)
     gate, branch = (None, None) if gated is None else (gated[0], gated[1].contiguous())
     _normed_taps[(frames, rows)](
         *(x, gate, branch, *affine, edges, chunk.lanes.contiguous(), chunk.counts.contiguous(), taps, summed),
@@ -53,11 +53,11 @@ def normed_taps_reference(
     gated: tuple[Tensor, Tensor] | None = None,
     mish: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    (y, summed), (_, reach, dim) = modulated_norm_reference(x, affine, eps, gated), edges.shape
-    window = torch.cat((edges.index_select(0, chunk.lanes), F.mish(y) if mish else y), 1)
+    (y, summed), (_, reach, dim) = modulated_norm_reference(x.float(), affine, eps, gated), edges.shape
+    window = torch.cat((edges.index_select(0, chunk.lanes), (F.mish(y) if mish else y).to(edges.dtype)), 1)
     last = chunk.counts[:, None] + torch.arange(reach, device=x.device)
     edges.index_copy_(0, chunk.lanes, window.take_along_dim(last[..., None], 1))
-    return window.flatten(1).unfold(1, (reach + 1) * dim, dim).contiguous(), summed
+    return window.flatten(1).unfold(1, (reach + 1) * dim, dim).contiguous(), summed.to(x.dtype)
 
 
 @jit()
@@ -103,7 +103,7 @@ def _normed_taps(
     column = tl.arange(0, BLOCK)
     inside = column < DIM
     at = (row * frames + frame) * DIM + column
-    x = tl.load(x_ptr + at, inside, 0.0)
+    x = tl.load(x_ptr + at, inside, 0.0).to(tl.float32)
     if gate_ptr is not None:
         x += tl.load(gate_ptr + column, inside, 0.0) * tl.load(branch_ptr + at, inside, 0.0)
         tl.store(summed_ptr + at, x, inside)

@@ -55,7 +55,7 @@ TINY_CODEC = CodecConfig(16, 16, 0, (2,), (16,), (9, 7, 7), (8, 4, 2), resblock_
 
 
 class Codec(Stage):
-    """Always in float32: half precision is audible."""
+    """Codes to float32 samples, with products in the precision's `codec_dtype`."""
 
     name = "codec"
     graphed = True
@@ -75,7 +75,7 @@ class Codec(Stage):
         with reading(weights.source):
             layers = _layers(c, weights / "audio_decoder")
         weights.finish()
-        self._stack = Stack(layers, setup.memory)
+        self._stack = Stack(layers, setup.memory, setup.precision.codec_dtype)
 
     def examples(self) -> list[tuple[Any, ...]]:
         return [(np.zeros((size, self._codebooks), np.int64), False) for size in CHUNK_SIZES]

@@ -19,12 +19,14 @@ _CLIP_FRAMES = 16  # through the convolutions at once: a frame is 0.5 MB at thei
 
 
 class Mimi:
-    """Always float32, as bfloat16 changes codes. Encoding and decoding share no state.
+    """The decoder multiplies in `dtype`. The encoder is float32, as 16 bits change codes. The two share no state.
 
     `hidden_keys` is how many of a full window's oldest keys go unseen: 0 for Moshi, and 1 for PersonaPlex.
     """
 
-    def __init__(self, source: str, memory: Memory, *, hidden_keys: int = 0) -> None:
+    def __init__(
+        self, source: str, memory: Memory, *, hidden_keys: int = 0, dtype: torch.dtype = torch.float32
+    ) -> None:
         if source in GENERATED:
             loaders, config = None, TINY if source == "tiny" else Config()
         else:
@@ -34,12 +36,14 @@ class Mimi:
         self.size = config.size
         self._device = memory.device
         self._encoder = Stack(encoder_layers(weights, config), memory)
-        self._encoder_transformer = Transformer(weights / "encoder_transformer", config, memory, hidden_keys)
+        self._encoder_transformer = Transformer(
+            weights / "encoder_transformer", config, memory, hidden_keys, torch.float32
+        )
         self._downsample = Downsampler(downsampling(weights, config), memory)
         self._quantiser = Quantiser(weights, config)
         self._upsample = Stack([upsampling(weights, config)], memory)
-        self._decoder_transformer = Transformer(weights / "decoder_transformer", config, memory, hidden_keys)
-        self._decoder = Stack(decoder_layers(weights, config), memory)
+        self._decoder_transformer = Transformer(weights / "decoder_transformer", config, memory, hidden_keys, dtype)
+        self._decoder = Stack(decoder_layers(weights, config), memory, dtype)
         weights.finish(*UNUSED)
 
     def encode(self, slots: Tensor, samples: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels import ConvWeight, pack_conv, pack_conv_strided, pack_conv_transpose, stream_conv
+from antiphon.kernels.depthwise import pack_depthwise_transpose
 from antiphon.model_defs.conv_stack import Layer, as_product
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.mimi.config import FRAME_STEPS, STRIDES, Config
@@ -55,10 +56,8 @@ def downsampling(weights: Weights, config: Config) -> ConvWeight:
 
 
 def upsampling(weights: Weights, config: Config) -> Layer:
-    """It is depthwise. As a diagonal it needs no kernel of its own, and adds 1% to the weights."""
     taps = weights.get("upsample.convtr.convtr.convtr.weight", config.width, 1, 2 * FRAME_STEPS)
-    diagonal = taps * torch.eye(config.width, device=taps.device)[..., None]
-    return Layer(as_product(pack_conv_transpose(diagonal, None, FRAME_STEPS)))
+    return Layer(pack_depthwise_transpose(taps, taps.new_zeros(config.width), FRAME_STEPS))
 
 
 def _short(layer: Layer) -> Layer:

@@ -21,23 +21,32 @@ _ROPE_BASE = 10_000
 
 
 class _Layer:
-    def __init__(self, weights: Weights, config: Config, memory: Memory) -> None:
+    def __init__(self, weights: Weights, config: Config, memory: Memory, dtype: torch.dtype) -> None:
+        def matrix(name: str, *shape: int) -> Tensor:
+            return weights.get(name, *shape).to(dtype)
+
         width = config.width
         self.norm1, self.norm2 = weights.affine("norm1", width), weights.affine("norm2", width)
         self.scale1, self.scale2 = (weights.get(f"layer_scale_{index}.scale", width) for index in (1, 2))
-        self.qkv = weights.linear(weights.get("self_attn.in_proj_weight", 3 * width, width))
-        self.out = weights.linear(weights.get("self_attn.out_proj.weight", width, width))
+        self.qkv = weights.linear(matrix("self_attn.in_proj_weight", 3 * width, width))
+        self.out = weights.linear(matrix("self_attn.out_proj.weight", width, width))
         # As a convolution of one tap, which takes its GELU along.
-        self.up = as_product(pack_conv(weights.get("linear1.weight", config.hidden, width)[..., None], None))
-        self.down = weights.linear(weights.get("linear2.weight", width, config.hidden))
-        self.ring = memory.slot_state(config.window, 2, config.heads, width // config.heads, fill=None)
+        self.up = as_product(pack_conv(matrix("linear1.weight", config.hidden, width)[..., None], None))
+        self.down = weights.linear(matrix("linear2.weight", width, config.hidden))
+        self.ring = memory.slot_state(config.window, 2, config.heads, width // config.heads, dtype=dtype, fill=None)
 
 
 class Transformer:
-    """A frame's two steps are written before either attends, so its first sees one key fewer than its second."""
+    """A frame's two steps are written before either attends, so its first sees one key fewer than its second.
 
-    def __init__(self, weights: Weights, config: Config, memory: Memory, hidden_keys: int) -> None:
-        self._layers = [_Layer(weights / f"transformer.layers.{n}", config, memory) for n in range(config.layers)]
+    The products and the ring are in `dtype`, and the residual stream is float32.
+    """
+
+    def __init__(self, weights: Weights, config: Config, memory: Memory, hidden_keys: int, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._layers = [
+            _Layer(weights / f"transformer.layers.{n}", config, memory, dtype) for n in range(config.layers)
+        ]
         self._heads, self._window, self._span = config.heads, config.window, config.window - hidden_keys
         dim = config.width // config.heads
         self._frequencies = (torch.arange(dim // 2) * (-2 * math.log(_ROPE_BASE) / dim)).exp().to(memory.device)
@@ -73,8 +82,8 @@ class Transformer:
     def _run(self, x: Tensor, slots: Tensor, attend: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         gated = None
         for layer in self._layers:
-            normed, x = modulated_norm(x, layer.norm1, _EPS, gated)
+            normed, x = modulated_norm(x, layer.norm1, _EPS, gated, self._dtype)
             mixed = attend(layer.qkv(normed).unflatten(2, (3, self._heads, -1)), layer.ring)
-            normed, x = modulated_norm(x, layer.norm2, _EPS, (layer.scale1, layer.out(mixed)))
+            normed, x = modulated_norm(x, layer.norm2, _EPS, (layer.scale1, layer.out(mixed)), self._dtype)
             gated = layer.scale2, layer.down(stream_conv(normed, layer.up, None, slots, gelu=True))
         return x if gated is None else torch.addcmul(x, *gated)

@@ -55,7 +55,7 @@ class Moshi(Model):
         self.checkpoint = None if source in GENERATED else Checkpoint(source)
         self.pieces = Pieces(self.checkpoint)
         log.info("loading Mimi (%s)", source)
-        self.mimi = Mimi(source, setup.memory, hidden_keys=self.hidden_keys)
+        self.mimi = Mimi(source, setup.memory, hidden_keys=self.hidden_keys, dtype=setup.precision.codec_dtype)
         log.info("loading the language model (%s)", source)
         with reading(source):
             loaders = checkpoint_loaders(self.checkpoint) if self.checkpoint else None

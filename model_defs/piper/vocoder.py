@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from antiphon.kernels import ConvWeight, Live, pack_conv, pack_conv_transpose, stream_conv, stream_delay
-from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Setup
 from antiphon.model_defs.piper.config import VoiceConfig
 from antiphon.model_defs.stage import Stage
@@ -20,58 +20,61 @@ Place = tuple[Tensor, Tensor, Tensor]  # per row: the slot, the chunk's first fr
 class Vocoder(Stage):
     """(latents [T, width], first frame, frames in the phrase) to T * hop samples that trail by `lag_samples`.
 
-    What lies outside the phrase reads as zero, so a new phrase needs no reset, and its ends are exact.
+    What lies outside the phrase reads as zero, so a new phrase needs no reset, and its ends are exact. Products,
+    state and what passes between layers are in the precision's `codec_dtype`.
     """
 
     name = "voice.vocoder"
     graphed = True
 
     def __init__(self, c: VoiceConfig, weights: Weights, setup: Setup) -> None:
-        memory, weights, width = setup.memory, weights / "dec", c.vocoder_width
+        weights, width = weights / "dec", c.vocoder_width
         self.max_batch = setup.heavy_batch
         # A CPU pays for every padded frame. A GPU pays for every shape: in graphs, and in batches that split.
         self.chunk_frames = range(16, 129, 16) if setup.device.type == "cpu" else (32, 64, 128)
-        self._width = c.width
-        self._first = _Conv(memory, pack_conv(*weights.affine("conv_pre", width, c.width, 7)), rate=1, lag=0)
+        self._width, self._dtype = c.width, setup.precision.codec_dtype
+        self._first = _Conv(setup, pack_conv(*weights.affine("conv_pre", width, c.width, 7)), rate=1, lag=0)
         self._levels: list[tuple[_Conv, list[_Branch]]] = []
         rate, lag, share = 1, self._first.lag, 1.0
         for level, (size, stride) in enumerate(c.upsamples):
             weight = weights.get(f"ups.{level}.weight", width, width // 2, size) * share
             packed = pack_conv_transpose(weight, weights.get(f"ups.{level}.bias", width // 2), stride)
-            up = _Conv(memory, packed, rate, lag)
+            up = _Conv(setup, packed, rate, lag)
             width, rate, lag = width // 2, rate * stride, lag * stride + (size - stride) // 2
             delays = [size // 2 * (sum(dilations) + c.paired * len(dilations)) for size, dilations in c.branches]
             branches = []
             for index, (shape, delay) in enumerate(zip(c.branches, delays, strict=True)):
                 block = weights / "resblocks" / (level * len(delays) + index)
-                branches.append(_Branch(memory, block, width, *shape, c.paired, rate, lag, wait=max(delays) - delay))
+                branches.append(_Branch(setup, block, width, *shape, c.paired, rate, lag, wait=max(delays) - delay))
             self._levels.append((up, branches))
             lag += max(delays)
             share = 1 / len(branches)  # their mean: leaky ReLU lets the factor pass into the next weight
-        self._last = _Conv(memory, pack_conv(weights.get("conv_post.weight", 1, width, 7) * share, None), rate, lag)
+        self._last = _Conv(setup, pack_conv(weights.get("conv_post.weight", 1, width, 7) * share, None), rate, lag)
         self.hop_samples, self.lag_samples = rate, self._last.lag
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros((frames, self._width), np.float32), 0, frames) for frames in self.chunk_frames]
+        """From the middle of a phrase, where a chunk reads its history."""
+        return [(np.zeros((frames, self._width), np.float32), frames, 3 * frames) for frames in self.chunk_frames]
 
     def forward(self, slots: Tensor, latents: Tensor, first: Tensor, frames: Tensor) -> Tensor:
         place = slots, first.int(), frames.int()
-        x = self._first(latents, place)
+        x = self._first(latents.to(self._dtype), place)
         for up, branches in self._levels:
             upsampled, total = up(x, place, slope=_SLOPE), None
             for branch in branches:
                 x = total = branch(upsampled, place, total)
-        return self._last(x, place, slope=0.01, tanh=True)[..., 0]
+        return self._last(x, place, slope=0.01, tanh=True, dtype=torch.float32)[..., 0]
 
 
 class _Conv:
     """`rate` and `lag` describe its input: steps per frame, and steps behind. It can `wait` more, to line up."""
 
-    def __init__(self, memory: Memory, weight: ConvWeight, rate: int, lag: int, wait: int = 0) -> None:
+    def __init__(self, setup: Setup, weight: ConvWeight, rate: int, lag: int, wait: int = 0) -> None:
         self.centre = weight.reach // 2
         self.lag = lag + self.centre + wait  # of its output, if it does not upsample
-        self._weight, self._rate, self._input_lag = weight, rate, lag
-        self._state = memory.slot_state(weight.reach + wait, weight.weight.shape[1], fill=None)
+        dtype = setup.precision.codec_dtype
+        self._weight, self._rate, self._input_lag = weight.multiplying_in(dtype), rate, lag
+        self._state = setup.memory.slot_state(weight.reach + wait, weight.inputs, dtype=dtype, fill=None)
 
     def __call__(self, x: Tensor, place: Place, **fused: Any) -> Tensor:
         slots, first, frames = place
@@ -84,7 +87,7 @@ class _Branch:
 
     def __init__(
         self,
-        memory: Memory,
+        setup: Setup,
         weights: Weights,
         width: int,
         size: int,
@@ -95,15 +98,16 @@ class _Branch:
         wait: int,
     ) -> None:
         self._steps: list[tuple[_Conv, tuple[_Conv, Tensor] | None]] = []
+        dtype = setup.precision.codec_dtype
         for index, dilation in enumerate(dilations):
             affine = weights.affine(f"{'convs1' if paired else 'convs'}.{index}", width, width, size)
-            last = dilated = _Conv(memory, pack_conv(*affine, dilation), rate, lag, wait)
+            last = dilated = _Conv(setup, pack_conv(*affine, dilation), rate, lag, wait)
             pair = None
             if paired:
                 last = _Conv(
-                    memory, pack_conv(*weights.affine(f"convs2.{index}", width, width, size)), rate, dilated.lag
+                    setup, pack_conv(*weights.affine(f"convs2.{index}", width, width, size)), rate, dilated.lag
                 )
-                pair = last, memory.slot_state(last.lag - lag, width, fill=None)
+                pair = last, setup.memory.slot_state(last.lag - lag, width, dtype=dtype, fill=None)
             self._steps.append((dilated, pair))
             lag, wait = last.lag, 0
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from antiphon.kernels import ConvWeight, stream_conv
 from antiphon.kernels.flow import Chunk
+from antiphon.model_defs.model import Precision
 from antiphon.model_defs.token2wav.config import FRAMES_PER_CODE, MELS, FlowConfig
 
 SPARE_FRAMES = 100  # attention keeps this many more than the voice has
@@ -27,18 +28,20 @@ class Caches(NamedTuple):
     dit_attention: Tensor
 
     @classmethod
-    def allocate(cls, c: FlowConfig, zeros: Callable[..., Tensor], dit_dtype: torch.dtype) -> Self:
+    def allocate(cls, c: FlowConfig, zeros: Callable[..., Tensor], precision: Precision) -> Self:
         """`zeros(*shape, dtype=...)` adds the axis of slots."""
-        cells, width, wide = c.prompt_codes * FRAMES_PER_CODE + SPARE_FRAMES, c.encoder_width, torch.float32
+        cells, width, dtype = c.prompt_codes * FRAMES_PER_CODE + SPARE_FRAMES, c.encoder_width, precision.codec_dtype
+        # The largest by far, so it is halved even beside int8's float32 products. Its keys are normed, so they fit.
+        dit_dtype = torch.float32 if precision is Precision.FLOAT32 else torch.float16
         return cls(
             frames=zeros(dtype=torch.int64),
             prompt_frames=zeros(dtype=torch.int64),
-            speaker=zeros(MELS, dtype=wide),
-            code_edge=zeros(2, width, dtype=wide),
-            frame_edge=zeros(2 * FRAMES_PER_CODE, width, dtype=wide),
-            code_attention=zeros(c.code_blocks, cells // FRAMES_PER_CODE, 2 * width, dtype=wide),
-            frame_attention=zeros(c.frame_blocks, cells, 2 * width, dtype=wide),
-            dit_edges=zeros(2, c.steps, c.blocks, 2, 2, c.width, dtype=wide),
+            speaker=zeros(MELS, dtype=dtype),
+            code_edge=zeros(2, width, dtype=dtype),
+            frame_edge=zeros(2 * FRAMES_PER_CODE, width, dtype=dtype),
+            code_attention=zeros(c.code_blocks, cells // FRAMES_PER_CODE, 2 * width, dtype=dtype),
+            frame_attention=zeros(c.frame_blocks, cells, 2 * width, dtype=dtype),
+            dit_edges=zeros(2, c.steps, c.blocks, 2, 2, c.width, dtype=dtype),
             dit_attention=zeros(2, c.steps, c.blocks, 2, c.heads, cells, c.head_dim, dtype=dit_dtype),
         )
 
@@ -84,7 +87,7 @@ class Progress(NamedTuple):
 
 
 class Edge:
-    """Causal convolutions over rows that end at different steps. Each row is at least `reach` steps long."""
+    """Causal convolutions, to float32, over rows that end at different steps. Each is at least `reach` steps long."""
 
     def __init__(self, slots: Tensor, counts: Tensor, reach: int) -> None:
         self._slots = slots
@@ -92,7 +95,8 @@ class Edge:
         self._last = (counts[:, None] + torch.arange(-reach, 0, device=slots.device)).clamp_min(0)
 
     def convolve(self, x: Tensor, conv: ConvWeight, state: Tensor, residual: Tensor | None = None) -> Tensor:
-        y = stream_conv(x, conv, state, self._slots, residual=residual)
+        x = x.to(state.dtype)
+        y = stream_conv(x, conv, state, self._slots, residual=residual, dtype=torch.float32)
         state[self._slots] = x[self._rows, self._last]  # in place of the padding that `stream_conv` has saved
         return y
 

@@ -33,8 +33,9 @@ class Vocoder(Stage):
         self.hift = Hift(source, setup)
 
     def examples(self) -> list[tuple[Any, ...]]:
+        """From the middle of a turn, where a chunk fades in over the one before."""
         sizes = [width * FRAMES_PER_CODE for width in WIDTHS]
-        return [(np.zeros((frames, MELS), np.float32), frames, True, True) for frames in sizes]
+        return [(np.zeros((frames, MELS), np.float32), frames, False, False) for frames in sizes]
 
     def forward(
         self, slots: Tensor, mel: Tensor, frames: Tensor, first: Tensor, final: Tensor

@@ -7,19 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from antiphon.kernels import ConvWeight, pack_conv, stream_conv
-from antiphon.kernels.flow import Affine, Chunk, chunk_attention, guided_euler, modulated_norm
+from antiphon.kernels.flow import Affine, Chunk, chunk_attention, gelu_linear, guided_euler, modulated_norm
 from antiphon.kernels.taps import normed_taps
-from antiphon.model_defs.conv_stack import as_product
 from antiphon.model_defs.token2wav.caches import Caches, Progress
 from antiphon.model_defs.token2wav.config import MELS, FlowConfig
+from antiphon.model_defs.token2wav.layers import Gated, joined, narrowed
 from antiphon.model_defs.weights import Weights
 
 _EPS = 1e-6
 _TIME_WAVES = 128
 _CONV_SIZE = 3
-
-Gated = tuple[Tensor, Tensor]  # a gate, and a branch's output: the next norm adds their product to the stream
 
 
 class _Modulation(NamedTuple):
@@ -30,9 +27,13 @@ class _Modulation(NamedTuple):
 
 
 class Dit:
-    """The times are fixed, so all that depends on time alone is worked out here, and its weights are let go."""
+    """The transformer and its solver. Products are in `dtype`; the residual stream and the mel are float32.
 
-    def __init__(self, c: FlowConfig, weights: Weights) -> None:
+    The times are fixed, so all that depends on time alone is worked out at load, and its weights are let go.
+    """
+
+    def __init__(self, c: FlowConfig, weights: Weights, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         times = 1 - torch.cos(torch.linspace(0, 1, c.steps + 1) * (math.pi / 2))
         self._dts: list[float] = times.diff().tolist()
         self._guidance = c.guidance
@@ -43,38 +44,39 @@ class Dit:
 
         weight, self._in_bias = weights.affine("in_proj", c.width, 4 * MELS)
         self._in_noisy, self._in_condition = weight[:, :MELS].contiguous(), weight[:, MELS:].contiguous()
-        self._blocks = [_Block(c, weights / "blocks" / index, clock) for index in range(c.blocks)]
+        self._blocks = [_Block(c, weights / "blocks" / index, clock, dtype) for index in range(c.blocks)]
         last = F.linear(clock, *weights.affine("final_layer.adaLN_modulation.1", 2 * c.width, c.width))
         self._last_norms = [(1 + scale, shift) for shift, scale in last.unflatten(1, (2, -1))]
-        self._out = weights.affine("final_layer.linear", MELS, c.width)
+        self._out = narrowed(weights.affine("final_layer.linear", MELS, c.width), dtype)
 
     def __call__(self, x: Tensor, condition: Tensor, caches: Caches, at: Progress) -> Tensor:
         """From noise [B, T, MELS]. `condition` is [B, T, 3 * MELS]: the encoder's output, the speaker, a known mel."""
         chunk = at.dit_chunk(x.shape[1], caches.dit_attention.shape[-2])
         attention, edges = caches.dit_attention.flatten(0, 1), caches.dit_edges.flatten(0, 1)
-        guided = F.linear(condition, self._in_condition, self._in_bias)
+        guided = F.linear(condition.float(), self._in_condition, self._in_bias)
         fixed = torch.stack((guided, self._in_bias.expand_as(guided)), 1)
         for step, dt in enumerate(self._dts):
             stream, gated = (fixed + F.linear(x, self._in_noisy)[:, None]).flatten(0, 1), None
             for index, block in enumerate(self._blocks):
                 stream, gated = block(stream, gated, step, attention[:, step, index], edges[:, step, index], chunk)
-            y, _ = modulated_norm(stream, self._last_norms[step], _EPS, gated)
+            y, _ = modulated_norm(stream, self._last_norms[step], _EPS, gated, self._dtype)
             x = guided_euler(x, F.linear(y, *self._out), self._guidance, dt)
         return x
 
 
 class _Block:
-    def __init__(self, c: FlowConfig, weights: Weights, clock: Tensor) -> None:
+    def __init__(self, c: FlowConfig, weights: Weights, clock: Tensor, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         inner = c.heads * c.head_dim
         self._heads = 3, c.heads, c.head_dim
-        parts = [weights.affine(f"attn.to_{name}", inner, c.width) for name in "qkv"]
-        self._qkv = torch.cat([weight for weight, _ in parts]), torch.cat([bias for _, bias in parts])
+        self._qkv = narrowed(joined(*(weights.affine(f"attn.to_{name}", inner, c.width) for name in "qkv")), dtype)
         self._q_norm, self._k_norm = (weights.affine(f"attn.{name}_norm", c.head_dim) for name in "qk")
-        self._out = weights.affine("attn.proj", c.width, inner)
-        self._convs = [_over_taps(*weights.affine(f"conv.block.{n}", c.width, c.width, _CONV_SIZE)) for n in (1, 6)]
+        self._out = narrowed(weights.affine("attn.proj", c.width, inner), dtype)
+        convs = [weights.affine(f"conv.block.{n}", c.width, c.width, _CONV_SIZE) for n in (1, 6)]
+        self._convs = [narrowed((weight.mT.flatten(1), bias), dtype) for weight, bias in convs]  # over `normed_taps`
         self._conv_norm = weights.affine("conv.block.3", c.width)
-        self._up = weights.affine("mlp.fc1", c.hidden, c.width)
-        self._down = weights.affine("mlp.fc2", c.width, c.hidden)
+        self._up = narrowed(weights.affine("mlp.fc1", c.hidden, c.width), dtype)
+        self._down = narrowed(weights.affine("mlp.fc2", c.width, c.hidden), dtype)
         vectors = F.linear(clock, *weights.affine("adaLN_modulation.1", 9 * c.width, c.width))
         self._modulations = [
             [_Modulation((1 + scale, shift), gate) for shift, scale, gate in step]
@@ -85,19 +87,14 @@ class _Block:
         self, x: Tensor, gated: Gated | None, step: int, cache: Tensor, edges: Tensor, chunk: Chunk
     ) -> tuple[Tensor, Gated]:
         attention, mlp, conv = self._modulations[step]  # stored in another order than they run in
-        y, x = modulated_norm(x, attention.affine, _EPS, gated)
+        y, x = modulated_norm(x, attention.affine, _EPS, gated, self._dtype)
         qkv = F.linear(y, *self._qkv).unflatten(2, self._heads)
         y = F.linear(chunk_attention(qkv, self._q_norm, self._k_norm, cache, chunk), *self._out)
 
         y, x = normed_taps(x, conv.affine, _EPS, edges[:, 0], chunk, (attention.gate, y))
-        y = stream_conv(y, self._convs[0], None, chunk.lanes)
+        y = F.linear(y, *self._convs[0])
         y, _ = normed_taps(y, self._conv_norm, 1e-5, edges[:, 1], chunk, mish=True)
-        y = stream_conv(y, self._convs[1], None, chunk.lanes)
+        y = F.linear(y, *self._convs[1])
 
-        y, x = modulated_norm(x, mlp.affine, _EPS, (conv.gate, y))
-        return x, (mlp.gate, F.linear(F.gelu(F.linear(y, *self._up), approximate="tanh"), *self._down))
-
-
-def _over_taps(weight: Tensor, bias: Tensor) -> ConvWeight:
-    """A convolution as one tap over the output of `normed_taps`."""
-    return as_product(pack_conv(weight.mT.flatten(1)[..., None], bias))
+        y, x = modulated_norm(x, mlp.affine, _EPS, (conv.gate, y), self._dtype)
+        return x, (mlp.gate, F.linear(gelu_linear(y, *self._up), *self._down))

@@ -53,16 +53,15 @@ class Flow(Stage):
             source, loaders = str(path), state_dict_loaders(path)
         weights = Weights(source, loaders, setup.device, Precision.FLOAT32)
         self._speaker = weights.affine("spk_embed_affine_layer", MELS, SPEAKER_WIDTH)
-        self._encoder = Encoder(c, weights)
-        self._dit = Dit(c, weights / "decoder.estimator")
+        self._encoder = Encoder(c, weights, setup.precision.codec_dtype)
+        self._dit = Dit(c, weights / "decoder.estimator", setup.precision.codec_dtype)
         weights.finish()
 
         self.config = c
         self.max_batch = setup.heavy_batch
         self._memory = setup.memory
-        # Not bfloat16: keys are normed and values are small, so float16's three more bits cost nothing.
-        self._dit_dtype = torch.float32 if setup.precision is Precision.FLOAT32 else torch.float16
-        self.caches = Caches.allocate(c, partial(setup.memory.slot_state, fill=None), self._dit_dtype)
+        self._precision = setup.precision
+        self.caches = Caches.allocate(c, partial(setup.memory.slot_state, fill=None), setup.precision)
 
     def examples(self) -> list[tuple[Any, ...]]:
         return [(np.zeros(width + LOOKAHEAD_CODES, np.int64), width, True) for width in WIDTHS]
@@ -80,7 +79,7 @@ class Flow(Stage):
         def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
             return self._memory.zeros(1, *shape, dtype=dtype)
 
-        caches = Caches.allocate(self.config, zeros, self._dit_dtype)
+        caches = Caches.allocate(self.config, zeros, self._precision)
         caches.prompt_frames.fill_(len(mel))
         caches.speaker.copy_(F.linear(F.normalize(speaker[None]), *self._speaker))
         codes = F.pad(codes, (0, LOOKAHEAD_CODES), value=SILENCE)
@@ -102,7 +101,7 @@ class Flow(Stage):
         caches.frames[slots] = at.before + counts
         rough = self._encoder(codes, known, caches, at)
         speaker = caches.speaker[slots][:, None].expand_as(rough)
-        condition = torch.cat((rough, speaker, torch.zeros_like(rough) if mel is None else mel), 2)
+        condition = torch.cat((rough, speaker, torch.zeros_like(rough) if mel is None else mel.to(rough.dtype)), 2)
         return self._dit(chunk_noise(keys, at.before, rough.shape[1]), condition, caches, at)
 
 

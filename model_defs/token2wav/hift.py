@@ -42,12 +42,15 @@ _GENERATED = {"random": HiftConfig(damping=0.2), "tiny": HiftConfig(32, 16, (3,)
 
 
 class Hift:
-    """Each chunk is decoded behind the last 8 frames of the one before, on their source, and fades in over them."""
+    """Each chunk is decoded behind the last 8 frames of the one before, on their source, and fades in over them.
+
+    The convolutions are in the precision's `codec_dtype`. The source and the inverse STFT never narrow.
+    """
 
     def __init__(self, source: str, setup: Setup) -> None:
         c, weights = _open(source, setup.device)
         self._excitation = Excitation(weights, c.pitch_width)
-        self._decoder = _Decoder(c, weights)
+        self._decoder = _Decoder(c, weights, setup.precision.codec_dtype)
         weights.finish()
         self._fades = torch.hamming_window(2 * OVERLAP_SAMPLES, periodic=False).view(2, -1).to(setup.device)
         self._memory = memory = setup.memory
@@ -108,24 +111,26 @@ def _open(source: str, device: torch.device) -> tuple[HiftConfig, Weights]:
 class _Decoder:
     """Upsamples the mel to the rate of a short STFT, and mixes in the source's spectrum at each rate on the way."""
 
-    def __init__(self, c: HiftConfig, weights: Weights) -> None:
+    def __init__(self, c: HiftConfig, weights: Weights, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._basis = fourier_basis(_FFT).to(weights.device)
-        self._first = pack_conv(*_normed(weights, "conv_pre", c.width, MELS, 7))
+        self._first = pack_conv(*_normed(weights, "conv_pre", c.width, MELS, 7)).multiplying_in(dtype)
         self._levels: list[_Level] = []
         rate, share = 1, 1.0
         for index, (_, stride, _) in enumerate(_LEVELS):
             rate *= stride
-            self._levels.append(_Level(c, weights, index, rate, share))
+            self._levels.append(_Level(c, weights, index, rate, share, dtype))
             share = 1 / len(c.branches)  # their mean: leaky ReLU lets the factor pass into the next weight
         weight, bias = _normed(weights, "conv_post", _SPECTRUM, c.width >> len(_LEVELS), 7)
-        self._last = pack_conv(weight * share * c.damping, bias)
+        self._last = pack_conv(weight * share * c.damping, bias).multiplying_in(dtype)
 
     def __call__(self, mel: Tensor, source: Tensor, frames: Tensor) -> Tensor:
-        spectrum = self._spectrum(source, frames * FRAME_SAMPLES)
+        spectrum = self._spectrum(source, frames * FRAME_SAMPLES).to(self._dtype)
         x, steps = window_conv(mel, self._first, frames), frames
         for level in self._levels:
             x, steps = level(x, steps, spectrum)
-        return inverse_stft(window_conv(x, self._last, steps, slope=0.01), self._basis, steps, _HOP, _LIMIT)
+        x = window_conv(x, self._last, steps, slope=0.01, dtype=torch.float32)
+        return inverse_stft(x, self._basis, steps, _HOP, _LIMIT)
 
     def _spectrum(self, source: Tensor, samples: Tensor) -> Tensor:
         """A centred STFT that reflects at each row's own ends, [B, samples / 4 + 1, 18], with zeros after them."""
@@ -140,17 +145,20 @@ class _Decoder:
 class _Level:
     """`rate` is the steps per frame of its output, and `share` scales its input."""
 
-    def __init__(self, c: HiftConfig, weights: Weights, index: int, rate: int, share: float) -> None:
+    def __init__(
+        self, c: HiftConfig, weights: Weights, index: int, rate: int, share: float, dtype: torch.dtype
+    ) -> None:
         (size, stride, source_size), width = _LEVELS[index], c.width >> index + 1
         weight = weights.normed(f"ups.{index}", 2 * width, width, size) * share
-        self._up = pack_conv_transpose(weight, weights.get(f"ups.{index}.bias", width), stride, centred=True)
+        up = pack_conv_transpose(weight, weights.get(f"ups.{index}.bias", width), stride, centred=True)
+        self._up = up.multiplying_in(dtype)
         self._down_stride = FRAME_SAMPLES // _HOP // rate
         down_size = 2 * self._down_stride if self._down_stride > 1 else 1
         weight, bias = weights.affine(f"source_downs.{index}", width, _SPECTRUM, down_size)
-        self._down = weight.mT.flatten(1), bias
-        self._source = _Block(c, weights / "source_resblocks" / index, width, source_size)
+        self._down = weight.mT.flatten(1).to(dtype), bias.to(dtype)
+        self._source = _Block(c, weights / "source_resblocks" / index, width, source_size, dtype)
         self._branches = [
-            _Block(c, weights / "resblocks" / number, width, size)
+            _Block(c, weights / "resblocks" / number, width, size, dtype)
             for number, size in enumerate(c.branches, index * len(c.branches))
         ]
 
@@ -171,13 +179,14 @@ class _Level:
 class _Block:
     """A chain of residual steps, each of two convolutions behind Snakes. It adds its result to a `total`."""
 
-    def __init__(self, c: HiftConfig, weights: Weights, width: int, size: int) -> None:
+    def __init__(self, c: HiftConfig, weights: Weights, width: int, size: int, dtype: torch.dtype) -> None:
         self._steps = []
         for index, dilation in enumerate(c.dilations):
             snakes = [pack_snake(weights.get(f"activations{n}.{index}.alpha", width)) for n in (1, 2)]
             dilated = pack_conv(*_normed(weights, f"convs1.{index}", width, width, size), dilation)
             weight, bias = _normed(weights, f"convs2.{index}", width, width, size)
-            self._steps.append((dilated, pack_conv(weight * c.damping, bias), snakes))
+            plain = pack_conv(weight * c.damping, bias)
+            self._steps.append((dilated.multiplying_in(dtype), plain.multiplying_in(dtype), snakes))
 
     def __call__(self, x: Tensor, steps: Tensor, total: Tensor | None) -> Tensor:
         for number, (dilated, plain, snakes) in enumerate(self._steps, 1):

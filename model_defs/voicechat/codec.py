@@ -70,17 +70,22 @@ class _Block:
         self._history = memory.slot_state(taps - 1, width)
 
     def __call__(self, slots: Tensor, x: Tensor) -> Tensor:
-        y = stream_depthwise(x, self._mix, self._history, slots, norm=self._norm)
+        y = stream_depthwise(x, self._mix, self._history, slots, norm=self._norm, dtype=self._up.weight.dtype)
         y = stream_conv(y, self._up, None, slots, gelu=True)
-        return stream_conv(y, self._down, None, slots, residual=x)
+        return stream_conv(y, self._down, None, slots, residual=x, dtype=torch.float32)
 
 
 def _pointwise(weights: Weights, outputs: int, inputs: int) -> ConvWeight:
-    return as_product(pack_conv(weights.exact("weight", outputs, inputs, 1), weights.exact("bias", outputs)))
+    conv = pack_conv(weights.exact("weight", outputs, inputs, 1), weights.exact("bias", outputs))
+    return as_product(conv).multiplying_in(weights.precision.codec_dtype)
 
 
 class Codec:
-    """Always in float32: bfloat16 ruins the waveform. As in NVIDIA's streaming, it lags a whole decode by 8 samples."""
+    """One frame of codes to samples. As in NVIDIA's streaming, it lags a whole decode by 8 samples.
+
+    Products are in the precision's `codec_dtype`. The residual stream, which no norm bounds, is float32. So is the
+    last layer, whose outputs are phases.
+    """
 
     def __init__(self, c: CodecConfig, weights: Weights, memory: Memory) -> None:
         self.rate, self._hop = c.rate, c.fft_hop
@@ -91,7 +96,7 @@ class Codec:
         for width, stride in zip(c.widths, c.strides, strict=True):
             upsampler = pack_conv_transpose(layers.exact(f"{index}.weight", inputs, width, stride), None, stride)
             blocks = [_Block(layers / (index + 1 + block), width, c.taps, memory) for block in range(c.blocks)]
-            self._levels.append((as_product(upsampler), blocks))
+            self._levels.append((as_product(upsampler).multiplying_in(weights.precision.codec_dtype), blocks))
             index, inputs = index + 1 + c.blocks, width
         self._head = as_product(pack_conv(layers.exact(f"{index}.weight", c.fft_size + 2, inputs, 1), None))
         self._basis = fourier_basis(c.fft_size).to(memory.device)
@@ -101,7 +106,7 @@ class Codec:
         """One frame: [B, codebooks] to [B, samples]."""
         x = codebook_sum(codes, self._tables)[:, None]
         for upsampler, blocks in self._levels:
-            x = stream_conv(x, upsampler, None, slots)
+            x = stream_conv(x, upsampler, None, slots, dtype=torch.float32)
             for block in blocks:
                 x = block(slots, x)
         spectra = stream_conv(x, self._head, None, slots)

@@ -84,11 +84,13 @@ def test_every_kernel_has_launch_settings_and_every_reference_is_checked():
 def test_every_kernel_compiles_once_and_fits(compiled, tmp_path, group):
     launcher = import_module(f"launches.{group}")
     launcher.run(rows=64)
+    large = set(compiled)
+    launcher.run(rows=1)  # as start-up does, since only a small batch may split a convolution
+    assert {kernel.name for key, kernel in compiled.items() if key not in large} <= {"_sum_splits"}
     assert {kernel.name for kernel in compiled.values()} >= launched_in(launcher.KERNELS)
     assert_all_fit(compiled, tmp_path / "kernel.cubin")
 
     known = set(compiled)
-    launcher.run(rows=1)
     launcher.run(rows=3)
     assert set(compiled) == known, "a batch size or a length caused a compilation"
 

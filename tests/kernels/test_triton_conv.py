@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from antiphon.kernels import Live, pack_conv, pack_conv_strided, pack_conv_transpose, stream_conv, stream_delay
+from antiphon.kernels._tuning import Tuned
 from antiphon.kernels.conv import (
     pack_snake,
     stream_conv_reference,
@@ -38,6 +39,7 @@ def make(inputs, outputs, size, dilation=1, stride=1, bias=True, centred=False):
         ((40, 24, 1), 5, 0, {}),
         ((1, 64, 7), 40, 0, {}),
         ((64, 32, 10, 1, 5), 2, 0, {"elu": True}),
+        ((200, 200, 5), 3, 0, {"skip": 2, "residual": True, "live": True, "gelu": True}),  # split, and unevenly
     ],
 )
 def test_stream_conv(device, dtype, shape, steps, spare, options):
@@ -80,6 +82,35 @@ def test_strided_and_stateless_convolutions(device, channels, size, stride):
     )
     torch.testing.assert_close(ours.cpu()[REAL], expected[REAL], atol=2e-5, rtol=2e-5)
     assert state is None or torch.equal(on_device.cpu()[1:], state[1:])
+
+
+@pytest.mark.parametrize("inputs", [24, 400], ids=["whole", "split"])
+@pytest.mark.parametrize(("given", "wanted"), [(torch.float32, torch.float16), (torch.float16, torch.float32)])
+def test_the_weight_sets_the_products_dtype_and_sums_are_float32(device, inputs, given, wanted):
+    conv, snake = make(inputs, 40, 3).multiplying_in(torch.float16), pack_snake(torch.rand(20) + 0.5)
+    x, state, slots = torch.randn(2, 5, inputs).to(given), torch.randn(3, 2, inputs).to(given), torch.tensor([2, 1])
+    exact = conv.to("cpu", torch.float64)
+    expected = stream_conv_reference(x.half().double(), exact, state.half().double(), slots, half_snake=snake)
+    for function, where in ((stream_conv, device), (stream_conv_reference, "cpu")):
+        parts = x.to(where), conv.to(where), state.to(where, copy=True), slots.to(where)
+        ours = function(*parts, half_snake=snake.to(where), dtype=wanted)
+        torch.testing.assert_close(ours.cpu(), expected.to(wanted))
+
+
+def test_a_short_deep_convolution_is_spread_over_the_card(device, monkeypatch):
+    """And a row gets the same result among so many that nothing is split."""
+    grids, launch = [], Tuned._launch
+
+    def note(kernel, grid, **given):
+        grids.append(grid(given | kernel.candidates(given)[0]))
+        launch(kernel, grid, **given)
+
+    monkeypatch.setattr(Tuned, "_launch", note)
+    conv, x = make(512, 16, 1).to(device), torch.randn(44, 128, 512, device=device)
+    slots = torch.zeros(44, dtype=torch.int64, device=device)
+    alone, together = (stream_conv(x[:rows], conv, None, slots[:rows]) for rows in (1, 44))
+    assert grids == [(1, 1, 4), (8,), (44, 1, 1)]
+    torch.testing.assert_close(alone, together[:1])
 
 
 def ragged(steps, channels):

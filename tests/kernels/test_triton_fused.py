@@ -49,10 +49,12 @@ def test_sandwich_norm(device, dtype):
         assert_close(own, expected)
 
 
+@pytest.mark.parametrize("operands", [torch.float32, torch.float16])
 @pytest.mark.parametrize("mish", [False, True])
-def test_normed_taps(device, mish):
+def test_normed_taps(device, mish, operands):
     (x, branch), (gain, shift, gate), edges = torch.randn(2, 3, 6, 24), torch.randn(3, 24), torch.randn(5, 2, 2, 24)
     gain[0], lanes, counts = 100, torch.tensor([3, 1, 4]), torch.tensor([6, 2, 5])
+    x, branch, edges = x.to(operands) if mish else x, branch.to(operands), edges.to(operands)
 
     def run(function, where):
         own, gated = edges.to(where, copy=True), None if mish else (gate.to(where), branch.to(where))

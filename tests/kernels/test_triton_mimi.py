@@ -20,16 +20,17 @@ from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, Mimi
 @pytest.mark.parametrize(
     ("steps", "heads", "dim", "capacity", "span"), [(2, 2, 64, 250, 250), (2, 1, 64, 250, 249), (3, 2, 6, 7, 5)]
 )
-def test_ring_attention(device, steps, heads, dim, capacity, span):
+@pytest.mark.parametrize(("stored", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 2e-3)])
+def test_ring_attention(device, stored, tolerance, steps, heads, dim, capacity, span):
     slots, starts = torch.tensor([3, 1, 5, 2, 0, 0]), torch.tensor([0, 4, capacity - 2, 90_001, 0, 0])
-    qkv, ring = torch.randn(6, steps, 3, heads, dim), torch.randn(6, capacity, 2, heads, dim)
+    qkv, ring = torch.randn(6, steps, 3, heads, dim).to(stored), torch.randn(6, capacity, 2, heads, dim).to(stored)
     for slot, start in zip(slots, starts, strict=True):
         ring[slot, start:] = torch.nan
     parts = slots, starts, torch.polar(torch.ones(1), torch.randn(6, steps, dim // 2))
     on_device = ring.to(device, copy=True)
     expected = ring_attention_reference(qkv, ring, RingStep(*parts, capacity, span))
     ours = ring_attention(qkv.to(device), on_device, RingStep(*(part.to(device) for part in parts), capacity, span))
-    torch.testing.assert_close(ours.cpu()[:4], expected[:4], atol=2e-5, rtol=2e-5)
+    torch.testing.assert_close(ours.cpu()[:4], expected[:4], atol=tolerance, rtol=tolerance)
     torch.testing.assert_close(on_device.cpu()[1:], ring[1:], equal_nan=True)
     assert ours.isfinite().all()
 

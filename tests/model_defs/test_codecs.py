@@ -43,10 +43,9 @@ def assert_same_sound(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
-def magpie_codec(source, device="cpu", codebooks=8, codes=1024):
-    """At a precision that the codec must ignore."""
+def magpie_codec(source, device="cpu", codebooks=8, codes=1024, precision=Precision.FLOAT32):
     memory = Memory(3, torch.device(device))
-    setup = Setup(str(source), Precision.BFLOAT16, antiphon.Limits(sessions=3), memory)
+    setup = Setup(str(source), precision, antiphon.Limits(sessions=3), memory)
     return magpie.Codec(str(source), setup, codebooks, codes)
 
 
@@ -131,9 +130,9 @@ def test_full_size_magpie_runs_its_examples_on_meta():
         assert (samples.shape, samples.dtype) == ((2, size * 882), torch.float32)
 
 
-def voicechat_codec(c, loaders, device="cpu", source="the checkpoint"):
+def voicechat_codec(c, loaders, device="cpu", source="the checkpoint", precision=Precision.FLOAT32):
     memory = Memory(3, torch.device(device))
-    weights = Weights(source, loaders, memory.device, Precision.BFLOAT16)
+    weights = Weights(source, loaders, memory.device, precision)
     codec = voicechat.Codec(c, weights / "tts_model.audio_codec", memory)
     weights.finish(*voicechat.UNUSED)
     return codec, memory

@@ -280,7 +280,7 @@ def test_other_precisions_halve_the_attention_cache_at_a_small_error(precision):
     exact, half = Rig(), Rig(precision=precision)
     for rig in (exact, half):
         rig.say(rig.timbre(voice(50)), feeds(103))
-    assert 0 < np.abs(np.concatenate(exact.mels) - np.concatenate(half.mels)).max() < 2e-3
+    assert 0 < np.abs(np.concatenate(exact.mels) - np.concatenate(half.mels)).max() < 2e-2
     flow = Flow("random", Setup("random", precision, LIMITS, Memory(1, torch.device("meta"))))
     assert flow.caches.dit_attention[0].nbytes == 250 * 2**20
 

@@ -27,5 +27,5 @@ def run(rows):
     codec(rows, torch.float32, 64, 32, 8, stride=4, slope=0.1)
     codec(rows, torch.float32, 32, 32, 3, slope=0.1, skip=3, residual=True)
     codec(rows, torch.float32, 32, 1, 7, slope=0.01, tanh=True)
-    codec(rows, torch.bfloat16, 512, 512, 11, slope=0.1, skip=15, residual=True)
+    codec(rows, torch.float16, 512, 512, 11, slope=0.1, skip=15, residual=True)
     codec(rows, torch.float16, 32, 1, 7, slope=0.01, tanh=True)

@@ -23,5 +23,7 @@ def run(rows):
     convolve(slots, 512, 1024, 16, stride=8)
     step = ring.RingStep(slots, slots, empty(rows, 2, 32, dtype=torch.complex64), 250, 250 - rows % 2)
     ring.ring_attention(empty(rows, 2, 3, 8, 64), empty(9, 250, 2, 8, 64), step)
+    half = [empty(*shape, 8, 64, dtype=torch.float16) for shape in ((rows, 2, 3), (9, 250, 2))]
+    ring.ring_attention(*half, step)
     codebook.nearest_codes(empty(rows, 256), codebook.pack_codebooks(empty(7, 2048, 256)))
     codebook.codebook_sum(empty(rows, 8, dtype=torch.int64), empty(8, 2048, 512))
