@@ -125,6 +125,7 @@ class Model(ABC):
     sessions: ClassVar[Mapping[str, int]] = {"cpu": 16, "cuda": 32}  # on CUDA, only beside `Limits.pages`
     short_seconds: ClassVar[float] = 30  # otherwise a card gets a slot for each call of this length that fits
     clones: ClassVar[bool] = False  # its `voice` may be a recording to imitate
+    writes: ClassVar[bool] = True  # an answer comes with its text
     revises: ClassVar[bool] = False  # its options can change in mid-call
     notes: ClassVar[frozenset[type[Note]]] = frozenset()
     input_rate: ClassVar[int] = 16_000

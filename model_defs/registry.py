@@ -2,6 +2,7 @@
 
 from antiphon.model_defs.cascade.model import Cascade
 from antiphon.model_defs.easymagpie.model import EasyMagpie
+from antiphon.model_defs.mimi.model import Loopback
 from antiphon.model_defs.minicpm_o.model import MiniCpmO
 from antiphon.model_defs.model import Model
 from antiphon.model_defs.moshi.model import Moshi, PersonaPlex
@@ -11,6 +12,7 @@ from antiphon.model_defs.voicechat.model import VoiceChat
 MODELS: dict[str, type[Model]] = {
     "cascade": Cascade,
     "easymagpie": EasyMagpie,
+    "mimi": Loopback,
     "minicpm-o": MiniCpmO,
     "moshi": Moshi,
     "personaplex": PersonaPlex,

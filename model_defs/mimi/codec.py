@@ -6,12 +6,13 @@ from torch import Tensor
 from antiphon.model_defs.checkpoint import GENERATED, Checkpoint
 from antiphon.model_defs.conv_stack import Stack
 from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.mimi.config import CODEBOOKS, FILE, FRAME_SAMPLES, RATE, TINY, Config
+from antiphon.model_defs.mimi.config import CODEBOOKS, FRAME_SAMPLES, RATE, TINY, Config
+from antiphon.model_defs.mimi.layouts import Layout, moshi_layout
 from antiphon.model_defs.mimi.quantiser import UNUSED, Quantiser
 from antiphon.model_defs.mimi.seanet import Downsampler, decoder_layers, downsampling, encoder_layers, upsampling
 from antiphon.model_defs.mimi.transformer import Transformer
 from antiphon.model_defs.model import Precision
-from antiphon.model_defs.weights import Weights, safetensors_loaders
+from antiphon.model_defs.weights import Weights
 
 __all__ = ["CODEBOOKS", "FRAME_SAMPLES", "RATE", "Mimi"]
 
@@ -25,12 +26,18 @@ class Mimi:
     """
 
     def __init__(
-        self, source: str, memory: Memory, *, hidden_keys: int = 0, dtype: torch.dtype = torch.float32
+        self,
+        source: str,
+        memory: Memory,
+        *,
+        hidden_keys: int = 0,
+        dtype: torch.dtype = torch.float32,
+        layout: Layout = moshi_layout,
     ) -> None:
         if source in GENERATED:
             loaders, config = None, TINY if source == "tiny" else Config()
         else:
-            loaders = safetensors_loaders(Checkpoint(source).file(FILE))
+            loaders = layout(Checkpoint(source))
             config = Config.of(source, loaders)
         weights = Weights(source, loaders, memory.device, Precision.FLOAT32)
         self.size = config.size
@@ -64,7 +71,8 @@ class Mimi:
             raise ValueError(
                 f"a clip must be one or more frames of {FRAME_SAMPLES} samples, not {len(samples)} samples"
             )
-        memory, slot = Memory(0, self._device), torch.zeros(1, dtype=torch.int64, device=self._device)
+        # Views of a lone row would get other strides than a stream's, and Triton would compile for those in mid-call.
+        memory, slot = Memory(1, self._device), torch.zeros(1, dtype=torch.int64, device=self._device)
         encoder, downsample = Stack(self._encoder.layers, memory), Downsampler(self._downsample.conv, memory)
         with torch.cuda.device_of(slot):  # Triton launches on the thread's current card
             pieces = samples.to(self._device, torch.float32)[None, :, None].split(_CLIP_FRAMES * FRAME_SAMPLES, 1)

@@ -13,8 +13,8 @@ FRAME_SAMPLES = 1920
 FRAME_STEPS = 2  # the transformers run at 25 Hz
 CODEBOOKS = 8
 STRIDES = (4, 5, 6, 8)  # in the encoder's order
-
-_HEAD_DIM = 64
+HEAD_DIM = 64
+ROPE_BASE = 10_000
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Config:
     def of(cls, source: str, loaders: Loaders) -> Self:
         """No tensor shows the window or the size of a head, so those are the released model's."""
         layer = "encoder_transformer.transformer.layers.{}.linear1.weight".format
-        with reading(f"{FILE} in {source}"):
+        with reading(f"Mimi in {source}"):
             hidden, width = loaders[layer(0)]().shape
             size, code_width = loaders["quantizer.rvq_first.vq.layers.0._codebook.embedding_sum"]().shape
             return cls(
                 filters=len(loaders["encoder.model.0.conv.conv.weight"]()),
                 width=width,
-                heads=max(width // _HEAD_DIM, 1),
+                heads=max(width // HEAD_DIM, 1),
                 layers=next(index for index in count() if layer(index) not in loaders),
                 hidden=hidden,
                 size=size,

@@ -12,12 +12,11 @@ from antiphon.kernels.flow import modulated_norm
 from antiphon.kernels.ring import RingStep, ring_attention, rotate_pairs
 from antiphon.model_defs.conv_stack import as_product
 from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.mimi.config import FRAME_STEPS, Config
+from antiphon.model_defs.mimi.config import FRAME_STEPS, ROPE_BASE, Config
 from antiphon.model_defs.weights import Weights
 from antiphon.scheduler.pages import SCRATCH
 
 _EPS = 1e-5
-_ROPE_BASE = 10_000
 
 
 class _Layer:
@@ -49,7 +48,7 @@ class Transformer:
         ]
         self._heads, self._window, self._span = config.heads, config.window, config.window - hidden_keys
         dim = config.width // config.heads
-        self._frequencies = (torch.arange(dim // 2) * (-2 * math.log(_ROPE_BASE) / dim)).exp().to(memory.device)
+        self._frequencies = (torch.arange(dim // 2) * (-2 * math.log(ROPE_BASE) / dim)).exp().to(memory.device)
         self._unit = torch.ones_like(self._frequencies)
         self._steps = torch.arange(FRAME_STEPS, device=memory.device)
         self._positions = memory.slot_state(dtype=torch.int64)

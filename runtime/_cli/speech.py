@@ -61,6 +61,11 @@ def talk(arguments: Namespace) -> None:
         blocks = read_audio(Path("/dev/stdin" if arguments.input == "-" else arguments.input))
         pieces = chain([next(blocks)], blocks)  # a bad file fails before the model is loaded
     report = _run(arguments, pieces, answers=True)
+    from antiphon.model_defs.registry import MODELS
+
+    if not MODELS[arguments.model].writes:
+        _print(arguments, report)
+        return
     if not report.reply.strip():
         print("antiphon: there was no answer: the model heard no speech, or chose to go on listening", file=sys.stderr)
     _print(arguments, report, f"heard: {report.heard}" * bool(report.heard), f"reply: {report.reply}")

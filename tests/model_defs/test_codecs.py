@@ -27,6 +27,7 @@ from antiphon.model_defs.model import Precision, Setup
 from antiphon.model_defs.voicechat import codec as voicechat
 from antiphon.model_defs.weights import Weights, safetensors_loaders
 from antiphon.profiling import codecs_bench, codecs_peer
+from antiphon.profiling.codec_precision import decibels
 from antiphon.profiling.references import reference
 from antiphon.scheduler.errors import WeightsError
 
@@ -193,6 +194,26 @@ def test_tiny_voicechat_is_audible_and_a_reused_slot_equals_a_fresh_one():
     assert_same_sound(again[0], fresh[0])
     assert (again[1] - fresh[1]).abs().max() > 0.01
     assert all(state.values.isfinite().all() for state in memory.states)
+
+
+@pytest.mark.parametrize("source", ["tiny", pytest.param("random", marks=pytest.mark.full)])
+@pytest.mark.parametrize("model", ["easymagpie", "voicechat"])
+def test_half_precision_stays_close_to_float32(model, source):
+    """Run with -s for the figures in the manual."""
+
+    def samples(precision):
+        if model == "easymagpie":
+            books = 2 if source == "tiny" else 8
+            codec = magpie_codec(source, codebooks=books, precision=precision)
+            return magpie_stream(codec, SLOTS, random_codes(1024, 2, 6, books), [2, 4])
+        c = voicechat.TINY_CODEC if source == "tiny" else voicechat.RELEASED_CODEC
+        codec, _ = voicechat_codec(c, None, source=source, precision=precision)
+        return voicechat_stream(codec, SLOTS, random_codes(c.codebook_size, 2, 3, c.codebooks))
+
+    exact, rounded = samples(Precision.FLOAT32), samples(Precision.BFLOAT16)
+    print(f"{model}, {source}: {(figure := decibels(exact.numpy(), rounded.numpy())):.1f} dB")
+    assert rounded.dtype == torch.float32
+    assert 50 < figure < 90
 
 
 @pytest.mark.parametrize(("change", "message"), [({"groups": 2}, "groups = 2"), ({"rates": [7, 7, 8]}, "80 ms")])

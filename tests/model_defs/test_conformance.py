@@ -1,5 +1,7 @@
 """What every model in the registry must do, on tiny weights in float32."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -50,14 +52,14 @@ def callers(runtime, count=5):
     return [(conversation(runtime, variant), {"seed": variant}) for variant in range(count)]
 
 
-def test_the_harness_conversation_uses_every_stage_and_the_seed(runtime):
+def test_the_harness_conversation_uses_every_stage_and_the_seed(model, runtime):
     with watching(runtime) as waves:
         result = run(runtime, *conversation(runtime))
     assert {stage for stage, _ in waves} == set(runtime._model.stages)
     assert len(result.ends) == 2
     assert result.audio.std() > 0.01
     assert np.isfinite(result.audio).all()
-    with pytest.raises(AssertionError):
+    with nullcontext() if model == "mimi" else pytest.raises(AssertionError):  # a codec draws nothing
         assert_same(result, run(runtime, *conversation(runtime), seed=1))
 
 
@@ -163,7 +165,7 @@ def test_every_ending_frees_every_slot_and_page(runtime, ending):
 
 def test_it_runs_in_a_gpus_precision_and_with_fp8_pages(model, monkeypatch):
     monkeypatch.setattr("antiphon._runtime.choose_precision", lambda *_: Precision.BFLOAT16)
-    with load(model, kv_cache=None if model == "piper" else "fp8", **LIMITS.get(model, {})) as runtime:
+    with load(model, kv_cache=None if model in ("mimi", "piper") else "fp8", **LIMITS.get(model, {})) as runtime:
         assert all(cache.pages.element_size() == 1 for cache in runtime._engine.memory.caches)
         audio = run(runtime, *conversation(runtime)).audio
     assert 0.01 < audio.std() < 1

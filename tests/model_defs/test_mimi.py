@@ -11,6 +11,7 @@ import torch
 from mimi_files import SMALL, their_mimi, write_mimi
 from safetensors.torch import load_file, save_file
 
+from antiphon.kernels import stream_conv
 from antiphon.model_defs.checkpoint import Checkpoint
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.mimi.codec import CODEBOOKS, FRAME_SAMPLES, RATE, Mimi
@@ -156,6 +157,21 @@ def test_a_clip_equals_a_stream_and_touches_no_slot(hidden_keys):
     for length in (0, FRAME_SAMPLES + 1):
         with pytest.raises(ValueError, match="frames of 1920"):
             mimi.encode_clip(torch.zeros(length))
+
+
+def test_a_clips_histories_are_aligned_as_a_streams_are_so_that_it_compiles_nothing(monkeypatch):
+    strides = []
+
+    def note(x, conv, state, *rest, **named):
+        strides.append(state is not None and state.stride(0))
+        return stream_conv(x, conv, state, *rest, **named)
+
+    monkeypatch.setattr("antiphon.model_defs.conv_stack.stream_conv", note)
+    mimi = Mimi("tiny", Memory(4, CPU))
+    mimi.encode(torch.tensor([1]), noise(1))
+    streamed = strides.copy()
+    mimi.encode_clip(noise(1)[0])
+    assert strides == 2 * streamed != []
 
 
 def test_at_full_size_it_runs_on_meta_tensors_in_under_16_mib_a_slot():

@@ -21,7 +21,7 @@ from antiphon.model_defs.sampler import stream_keys
 from antiphon.model_defs.token2wav.codec import RATE, Timbre, Token2wav, Utterance
 from antiphon.model_defs.token2wav.config import FlowConfig, read_config
 from antiphon.model_defs.token2wav.flow import PRIMING_KEY, Flow, chunk_noise
-from antiphon.profiling import token2wav_bench
+from antiphon.profiling import codec_precision, token2wav_bench
 from antiphon.profiling.graph_check import rerun
 from antiphon.profiling.token2wav_peer import Peer, build_flow, flow_yaml
 from antiphon.scheduler.scheduler import Scheduler
@@ -275,24 +275,23 @@ def test_a_voice_is_padded_or_cut_to_fit_and_touches_no_slot(seconds, rate, fram
     assert primed() is None
 
 
-@pytest.mark.parametrize("precision", [Precision.BFLOAT16, Precision.INT8])
-def test_other_precisions_halve_the_attention_cache_at_a_small_error(precision):
+@pytest.mark.parametrize(("precision", "most"), [(Precision.BFLOAT16, 2e-2), (Precision.INT8, 2e-3)])
+def test_other_precisions_halve_the_attention_cache_at_a_small_error(precision, most):
     exact, half = Rig(), Rig(precision=precision)
     for rig in (exact, half):
         rig.say(rig.timbre(voice(50)), feeds(103))
-    assert 0 < np.abs(np.concatenate(exact.mels) - np.concatenate(half.mels)).max() < 2e-2
+    assert 0 < np.abs(np.concatenate(exact.mels) - np.concatenate(half.mels)).max() < most
     flow = Flow("random", Setup("random", precision, LIMITS, Memory(1, torch.device("meta"))))
     assert flow.caches.dit_attention[0].nbytes == 250 * 2**20
 
 
 def decibels(exact, rounded):
-    exact, rounded = np.concatenate(exact), np.concatenate(rounded)
-    return 20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(exact - rounded))
+    return codec_precision.decibels(np.concatenate(exact), np.concatenate(rounded))
 
 
 @pytest.mark.full
 @pytest.mark.parity
-def test_the_error_of_the_half_cache_at_full_size(tmp_path):
+def test_the_error_of_half_precision_at_full_size(tmp_path):
     """Run with -s for the figures in the manual."""
     if not (source := os.environ.get("PARITY_WEIGHTS")):
         write_token2wav_files(source := str(tmp_path), full_size=True)

@@ -21,7 +21,7 @@ from antiphon.profiling.seed_tts_wer import Recogniser, error_rate
 from antiphon.scheduler.session import Kind
 
 LIST = "speech/seed-tts-en.lst"
-LISTENERS = ["moshi", "personaplex", "voicechat"]
+LISTENERS = ["mimi", "moshi", "personaplex", "voicechat"]
 
 
 class Reader(Model):

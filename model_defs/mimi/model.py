@@ -1,0 +1,79 @@
+"""Mimi as a model of its own: a loopback that encodes each frame, and answers with what the codes decode to."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from antiphon.model_defs.checkpoint import reading
+from antiphon.model_defs.frames import FrameCall
+from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, RATE, Mimi
+from antiphon.model_defs.mimi.layouts import either_layout
+from antiphon.model_defs.model import Model, Options, Setup
+from antiphon.model_defs.stage import Stage
+from antiphon.scheduler.errors import Unsupported
+from antiphon.scheduler.events import Samples
+from antiphon.scheduler.session import Kind, Plan, Session
+
+HUB = "kyutai/mimi"
+
+log = logging.getLogger("antiphon")
+
+
+class Tick(Stage):
+    """A frame's samples to those of its codes."""
+
+    name = "tick"
+    graphed = True
+    max_batch = 512
+
+    def __init__(self, mimi: Mimi) -> None:
+        self._mimi = mimi
+
+    def examples(self) -> list[tuple[Any, ...]]:
+        return [(np.zeros(FRAME_SAMPLES, np.float32),)]
+
+    def forward(self, slots: Tensor, samples: Tensor) -> Tensor:
+        return self._mimi.decode(slots, self._mimi.encode(slots, samples))
+
+
+class Call(FrameCall):
+    """The codec holds nothing back, so a stalled caller needs no silence, and the last frame needs none after it."""
+
+    def __init__(self, s: Session, tick: Tick) -> None:
+        super().__init__(s, RATE)
+        self._tick = tick
+
+    @property
+    def _busy(self) -> bool:
+        return False
+
+    async def run(self) -> None:
+        await self._converse()
+
+    async def _answer(self, samples: Samples) -> tuple[Samples, str]:
+        return await self._s.call(self._tick, samples), ""
+
+
+class Loopback(Model):
+    kind = Kind.FRAME
+    settings = frozenset()
+    live_per_core = 1
+    writes = False
+    input_rate = output_rate = RATE
+
+    def __init__(self, setup: Setup) -> None:
+        source = setup.weights or HUB
+        if not isinstance(source, str):
+            raise Unsupported("this model is one checkpoint, and has no parts to name: give a hub id or a folder")
+        log.info("loading Mimi (%s)", source)
+        with reading(source):
+            self.tick = Tick(Mimi(source, setup.memory, dtype=setup.precision.codec_dtype, layout=either_layout))
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.tick]
+
+    def plan(self, options: Options) -> Plan:
+        return self._plan(options, lambda s: Call(s, self.tick).run(), {})
