@@ -11,6 +11,7 @@ from .conv import ConvWeight, pack_conv, pack_conv_strided, pack_conv_transpose,
 from .history import Live, stream_delay
 from .noise import noise_key, normal, uniform
 from .norm import rms_norm
+from .pages import Pages
 from .rope import rope_write
 from .sampling import sample
 
@@ -18,6 +19,7 @@ __all__ = [
     "ConvWeight",
     "Live",
     "PageLayout",
+    "Pages",
     "backends",
     "noise_key",
     "normal",

@@ -11,13 +11,15 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from .pages import FP8, INT4
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
 KERNELS: list[str] = []  # of the files imported so far
 CHECKED_PAGES = 128
 TOLERANCE = 0.03  # of the largest value: four steps of bfloat16
-_FP8_TOLERANCE = 0.15  # one step is up to an eighth
+_COARSE_TOLERANCE = 0.15  # for what is written in fp8 or int4, where one step is up to an eighth
 
 _mismatches: ContextVar[dict[str, str] | None] = ContextVar("mismatches", default=None)
 
@@ -54,9 +56,10 @@ def checked(
             spoilt = {spoils: given[spoils].clone()} if spoils else {}
             result = kernel(**given)  # type: ignore[call-arg]
             expected = kernel.__globals__[f"{kernel.__name__}_reference"](**given | copies | spoilt)
-            error = difference([*as_tuple(result), *state.values()], [*as_tuple(expected), *copies.values()])
-            fp8 = any(getattr(value, "dtype", None) == torch.float8_e4m3fn for value in given.values())
-            if error > (_FP8_TOLERANCE if fp8 else TOLERANCE):
+            got = [*as_tuple(result), *state.values()]
+            error = difference(_widened(got), _widened([*as_tuple(expected), *copies.values()]))
+            coarse = any(value.dtype in (FP8, INT4) for value in got if not isinstance(value, Tensor))
+            if error > (_COARSE_TOLERANCE if coarse else TOLERANCE):
                 mismatches.setdefault(name, f"differs from its reference {by_how_much(error)}")
             return result
 
@@ -74,6 +77,12 @@ def checked(
         return call
 
     return decorate
+
+
+def _widened(values: list[Any]) -> Iterator[Tensor]:
+    """Pages, and whatever else has scales, are compared by the numbers that they stand for."""
+    for value in values:
+        yield from [value] if isinstance(value, Tensor) else as_tuple(value.widened())
 
 
 def as_tuple(outputs: Any) -> tuple[Any, ...]:

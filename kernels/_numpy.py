@@ -33,12 +33,12 @@ def rope_write(qkv: Tensor, cells: Tensor, k_pages: Tensor, v_pages: Tensor, cos
     return torch.from_numpy(qk[:, :-kv_heads])
 
 
-def attend_once(q: Tensor, k_pages: Tensor, v_pages: Tensor, pages: Tensor, mask: Tensor) -> Tensor:
+def attend_once(q: Tensor, k_pages: Tensor, v_pages: Tensor, pages: Tensor, mask: Tensor, scale: float) -> Tensor:
     """One query, [1, H, D], over its `pages` with an additive `mask`."""
     (_, _, kv_heads, dim), places = k_pages.shape, pages.numpy()
     k = k_pages.numpy().take(places, 0).reshape(-1, kv_heads, dim)
     v = v_pages.numpy().take(places, 0).reshape(-1, kv_heads, dim)
-    scores = (q.numpy().reshape(kv_heads, -1, dim) * dim**-0.5) @ k.transpose(1, 2, 0)
+    scores = (q.numpy().reshape(kv_heads, -1, dim) * scale) @ k.transpose(1, 2, 0)
     scores += mask.numpy()
     scores -= np.maximum.reduce(scores, -1, keepdims=True, initial=-1e30)  # a padding row sees no key
     np.exp(scores, out=scores)

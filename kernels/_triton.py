@@ -39,9 +39,9 @@ def jit(varying: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-def constant(value: int) -> Any:
+def constant(value: float) -> Any:
     """A kernel can read a module's number only in this form."""
-    return tl.constexpr(int(value)) if INSTALLED else value
+    return tl.constexpr(int(value) if isinstance(value, int) else value) if INSTALLED else value
 
 
 def use_triton(tensor: Tensor) -> bool:

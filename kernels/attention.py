@@ -1,6 +1,8 @@
 """Attention over paged keys and values: vLLM's or FlashInfer's kernels on CUDA, torch over the same pages elsewhere."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from torch import Tensor
 from . import _numpy
 from ._checking import checked
 from ._triton import cdiv, next_power_of_2, use_triton
+from .pages import INT4, Pages, page_elements
 
 FLASH = "vllm flash-attention "  # and its version
 
@@ -19,6 +22,8 @@ _ENOUGH_PROGRAMS = 128
 _SEGMENTS = 16
 _WORKSPACE_BYTES = 256 * 2**20
 _PROBE_KEYS = 150
+_VLLM_INT8 = 2  # KVQuantMode.INT8_PER_TOKEN_HEAD
+_UNUSED_IN_INT4 = dict.fromkeys(("sinks", "alibi_slopes", "qq_bias", "output_scale", "mm_prefix_range"))
 
 
 class _Row(NamedTuple):
@@ -44,37 +49,40 @@ class PageLayout:
         return tuple(self.starts.diff().tolist()) if self.bounded else self.queries
 
 
-def _probe(q: Tensor, k_pages: Tensor, layout: PageLayout, **_: object) -> tuple[str, dict[str, Any]]:
+def _probe(q: Tensor, pages: Pages, layout: PageLayout, **_: object) -> tuple[str, dict[str, Any]]:
     """A model's first step has a key or two. This has the same heads and dtypes, over longer and shuffled contexts."""
-    width, (_count, page_size, *heads) = layout.table.shape[1], k_pages.shape
+    width, (page_size, heads), dim = layout.table.shape[1], pages.keys.shape[1:3], pages.dim
     queries = (min(max(layout.queries), 9), 1)
     lengths = [min(length, width * page_size) for length in (_PROBE_KEYS, 7)]
     seeded, used = torch.Generator().manual_seed(0), cdiv(lengths[0], page_size)
     table = F.pad(torch.randperm(2 * used, generator=seeded).view(2, used), (0, width - used))
     parts = (table, torch.tensor(lengths), torch.tensor((0, *queries)).cumsum(0))
     table, keys, starts = (part.to(q.device, torch.int32) for part in parts)
-    k, v = torch.randn(2, 2 * used, page_size, *heads, generator=seeded).to(k_pages)
-    q = torch.randn(sum(queries), *q.shape[1:], generator=seeded).to(q)
+    block = pages.keys.new_empty(2, 2 * used, page_elements(page_size, heads, dim, pages.dtype))
+    pages, cells = Pages.within(block, page_size, heads, dim), torch.arange(2 * used * page_size, device=q.device)
+    pages.write(cells, *torch.randn(2, len(cells), heads, dim, generator=seeded).to(q))
+    q = pages.turn(torch.randn(sum(queries), q.shape[1], dim, generator=seeded).to(q))
     layout = PageLayout(table, keys, starts, queries, layout.flashinfer)
-    return _backend(q, k, layout), {"q": q, "k_pages": k, "v_pages": v, "layout": layout}
+    return _backend(q, pages, layout), {"q": q, "pages": pages, "layout": layout}
 
 
 @checked(probe=_probe)
-def paged_attention(
-    q: Tensor, k_pages: Tensor, v_pages: Tensor, layout: PageLayout, *, causal: bool = True, window: int = 0
-) -> Tensor:
-    """[N, H, D] to [N, H, D]. A row's queries are its last positions; `window` counts the query's own key."""
-    if window and not causal:
-        raise ValueError("a window needs causal attention")
-    backend = _backend(q, k_pages, layout)
+def paged_attention(q: Tensor, pages: Pages, layout: PageLayout, *, causal: bool = True, window: int = 0) -> Tensor:
+    """[N, H, stored_dim], as `rope_write` returns it, to [N, H, dim].
+
+    A row's queries are its last positions. `window` counts the query's own key.
+    """
+    if not causal and (window or pages.dtype == INT4):
+        raise ValueError("a window needs causal attention, and so do int4 pages")
+    backend = _backend(q, pages, layout)
     if backend == "torch":
-        return _by_row(q, k_pages, v_pages, layout, causal, window, numpy=_numpy.serves(q, k_pages))
-    out, scale = q.new_empty(q.shape), q.shape[2] ** -0.5
-    most_keys = layout.table.shape[1] * k_pages.shape[1]  # a bound that holds for every replay of a graph
+        return _by_row(q, pages, layout, causal, window, numpy=_numpy.serves(q, pages.keys))
+    out, scale = q.new_empty(q.shape), pages.dim**-0.5
+    most_keys = layout.table.shape[1] * pages.keys.shape[1]  # a bound that holds for every replay of a graph
     if backend == "flashinfer":
         flashinfer_decode()(
             query=q.contiguous(),
-            kv_cache=(k_pages, v_pages),
+            kv_cache=(pages.keys, pages.values),
             workspace_buffer=_workspace(q.device),
             block_tables=layout.table.contiguous(),
             seq_lens=layout.lengths,
@@ -84,40 +92,70 @@ def paged_attention(
             out=out,
             kv_layout="NHD",
         )
-        return out
+        return pages.restore(out)
     shared = {
         "q": q,
-        "k": k_pages,
-        "v": v_pages,
         "out": out,
         "cu_seqlens_q": layout.starts,
         "max_seqlen_q": max(layout.queries),
         "seqused_k": layout.lengths,
-        "max_seqlen_k": most_keys,
         "softmax_scale": scale,
-        "causal": causal,
         "window_size": (window - 1, 0) if window else (-1, -1),
         "block_table": layout.table,
     }
-    if backend == "vllm triton":
-        segments = _segment_buffers(q, k_pages.shape[2], layout)
-        unified_attention()(**shared, **segments, softcap=0.0, q_descale=None, k_descale=None, v_descale=None)
-    else:
+    general = {"k": pages.keys, "v": pages.values, "max_seqlen_k": most_keys, "causal": causal}
+    if backend != "vllm triton":
         from vllm.vllm_flash_attn import flash_attn_varlen_func
 
-        flash_attn_varlen_func(**shared, fa_version=int(backend.removeprefix(FLASH)))
-    return out
+        flash_attn_varlen_func(**shared, **general, fa_version=int(backend.removeprefix(FLASH)))
+        return pages.restore(out)
+    shared |= _segment_buffers(q, pages.keys.shape[2], layout) | {"softcap": 0.0}
+    if pages.scales is not None:
+        shared["k_scale_cache"], shared["v_scale_cache"] = pages.scales.mT
+        general["kv_quant_mode"] = _VLLM_INT8
+    if pages.dtype == INT4:
+        _int4_attention(pages, shared)
+    else:
+        unified_attention()(**shared, **general, q_descale=None, k_descale=None, v_descale=None)
+    return pages.restore(out)
 
 
-def _backend(q: Tensor, k_pages: Tensor, layout: PageLayout) -> str:
+def _int4_attention(pages: Pages, shared: dict[str, Any]) -> None:
+    """Below vLLM's own entry, which turns the queries and the result in a dozen launches, for heads of 2 ** n."""
+    from vllm.v1.attention.ops.int4_per_token_head import _launch_packed_attn
+
+    with _plain_tf32():
+        _launch_packed_attn(
+            **shared,
+            **_UNUSED_IN_INT4,
+            k_cache=pages.keys,
+            v_cache=pages.values,
+            use_alibi_sqrt=False,
+            packing_factor=2,
+        )
+
+
+@contextmanager
+def _plain_tf32() -> Iterator[None]:
+    """That kernel multiplies in float32. Four bits are exact in TF32, so one product does the work of three."""
+    from triton import knobs
+
+    with knobs.language.scope():
+        knobs.language.fp32_default = "tf32"
+        yield
+
+
+def _backend(q: Tensor, pages: Pages, layout: PageLayout) -> str:
     if not use_triton(q):
         return "torch"
-    (_, page_size, _, dim), decoding = k_pages.shape, max(layout.queries) == 1
+    if pages.scales is not None:
+        return "vllm triton"
+    (_, page_size, _, dim), decoding = pages.keys.shape, max(layout.queries) == 1
     if layout.flashinfer and decoding and page_size in (16, 32, 64) and dim in (64, 128):
         return "flashinfer"
     # FlashAttention would want the queries in fp8 as well. The Triton kernel widens the keys and values instead.
-    version = flash_version(q.device, k_pages.dtype)
-    if not version or page_size % 16 or dim % 8 or dim > 128:
+    version = flash_version(q.device, pages.dtype)
+    if not version or page_size % 16 or dim > 128:
         return "vllm triton"
     # Version 4 compiles a kernel when it first meets a new kind of batch, which for a prompt would be during a call.
     return f"{FLASH}{2 if version == 4 and not decoding else version}"
@@ -160,49 +198,49 @@ def _workspace(device: torch.device) -> Tensor:
     return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
-def _segment_buffers(q: Tensor, kv_heads: int, layout: PageLayout) -> dict[str, Tensor | int]:
+def _segment_buffers(q: Tensor, kv_heads: int, layout: PageLayout) -> dict[str, Any]:
     rows, heads, dim = q.shape
-    if max(layout.queries) > 1 or rows * kv_heads > _ENOUGH_PROGRAMS:
-        return {}
-    # Allocated per call, so that a captured graph owns its buffers.
-    empty = functools.partial(q.new_empty, dtype=torch.float32)
+    split = max(layout.queries) == 1 and rows * kv_heads <= _ENOUGH_PROGRAMS
+
+    def buffer(*shape: int) -> Tensor | None:
+        """Allocated per call, so that a captured graph owns it."""
+        return q.new_empty((rows, heads, _SEGMENTS, *shape), dtype=torch.float32) if split else None
+
     return {
         "seq_threshold_3D": rows,
         "num_par_softmax_segments": _SEGMENTS,
-        "softmax_segm_output": empty((rows, heads, _SEGMENTS, next_power_of_2(dim))),
-        "softmax_segm_max": empty((rows, heads, _SEGMENTS)),
-        "softmax_segm_expsum": empty((rows, heads, _SEGMENTS)),
+        "softmax_segm_output": buffer(next_power_of_2(dim)),
+        "softmax_segm_max": buffer(),
+        "softmax_segm_expsum": buffer(),
     }
 
 
 def paged_attention_reference(
-    q: Tensor, k_pages: Tensor, v_pages: Tensor, layout: PageLayout, *, causal: bool = True, window: int = 0
+    q: Tensor, pages: Pages, layout: PageLayout, *, causal: bool = True, window: int = 0
 ) -> Tensor:
-    return _by_row(q, k_pages, v_pages, layout, causal, window, numpy=False)
+    return _by_row(q, pages, layout, causal, window, numpy=False)
 
 
-def _by_row(
-    q: Tensor, k_pages: Tensor, v_pages: Tensor, layout: PageLayout, causal: bool, window: int, numpy: bool
-) -> Tensor:
-    _, page_size, kv_heads, dim = k_pages.shape
-    most_keys = numpy * _numpy.ONE_THREAD * kv_heads // (q.shape[1] * dim)
+def _by_row(q: Tensor, pages: Pages, layout: PageLayout, causal: bool, window: int, numpy: bool) -> Tensor:
+    (page_size, kv_heads), dim, scale = pages.keys.shape[1:3], pages.stored_dim, pages.dim**-0.5
+    most_keys = _numpy.ONE_THREAD * kv_heads // (q.shape[1] * dim) if numpy else 0
     key = (page_size, causal, window, q.dtype)
     if key not in layout._rows:
         layout._rows[key] = _plan(layout, *key)
     outs = []
-    for own, (pages, mask) in zip(q.split_with_sizes(layout.counts), layout._rows[key], strict=True):
+    for own, (places, mask) in zip(q.split_with_sizes(layout.counts), layout._rows[key], strict=True):
         if own.shape[0] == 1 and mask.shape[1] <= most_keys:
-            outs.append(_numpy.attend_once(own, k_pages, v_pages, pages, mask))
+            outs.append(_numpy.attend_once(own, pages.keys, pages.values, places, mask, scale))
             continue
-        k = k_pages.index_select(0, pages).to(q.dtype).view(1, -1, kv_heads, dim).transpose(1, 2)
-        v = v_pages.index_select(0, pages).to(q.dtype).view(1, -1, kv_heads, dim).transpose(1, 2)
+        k, v = (side.reshape(1, -1, kv_heads, dim).transpose(1, 2) for side in pages.select(places).widened(q.dtype))
         if own.shape[0] == 1:  # the heads that share a KV head stand in as its queries, so K and V are read once
-            out = F.scaled_dot_product_attention(own.view(1, kv_heads, -1, dim), k, v, mask).reshape(own.shape)
+            out = F.scaled_dot_product_attention(own.view(1, kv_heads, -1, dim), k, v, mask, scale=scale)
+            out = out.reshape(own.shape)
         else:
-            out = F.scaled_dot_product_attention(own.transpose(0, 1)[None], k, v, mask, enable_gqa=True)
+            out = F.scaled_dot_product_attention(own.transpose(0, 1)[None], k, v, mask, scale=scale, enable_gqa=True)
             out = out[0].transpose(0, 1)
         outs.append(out)
-    return outs[0].contiguous() if len(outs) == 1 else torch.cat(outs)
+    return pages.restore(outs[0].contiguous() if len(outs) == 1 else torch.cat(outs))
 
 
 def _plan(layout: PageLayout, page_size: int, causal: bool, window: int, dtype: torch.dtype) -> list[_Row]:

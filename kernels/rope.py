@@ -8,82 +8,75 @@ from ._checking import CHECKED_PAGES, checked
 from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
 from ._tuning import tuned
 from .norm import normalise, rms_norm_reference
+from .pages import INT4, Pages, store_heads, turn_heads, turn_size
 
 Rotation = tuple[Tensor, Tensor]  # cos and sin, float32 [N, D], half-split, with sin's first half negated
 HeadNorms = tuple[Tensor, Tensor, float]  # the weights of Q and of K, [D], and eps
 
-FP8 = torch.float8_e4m3fn
-_FP8_MOST = 448.0
 
-
-@checked("k_pages", "v_pages", rows=CHECKED_PAGES)
+@checked("pages", rows=CHECKED_PAGES)
 def rope_write(
-    qkv: Tensor,
-    cells: Tensor,
-    k_pages: Tensor,
-    v_pages: Tensor,
-    rotation: Rotation | None = None,
-    norms: HeadNorms | None = None,
+    qkv: Tensor, cells: Tensor, pages: Pages, rotation: Rotation | None = None, norms: HeadNorms | None = None
 ) -> Tensor:
-    """Writes each token's K and V to its cell (page * page_size + offset) and returns Q, [N, H, D].
+    """Writes each token's K and V to its cell (page * page_size + offset), and returns Q as `pages.turn` makes it.
 
-    `qkv` is [N, (H + 2 KV) D], where H may be 0. The pages are contiguous, [pages, page_size, KV, D], in its dtype
-    or in FP8, which has no scale and saturates.
+    `qkv` is [N, (H + 2 KV) D], where H may be 0, and Q is [N, H, stored_dim]. It may have a row for each of several
+    branches of a token, in turn. Their heads then lie side by side, in Q and in the pages.
     """
-    if not (k_pages.is_contiguous() and v_pages.is_contiguous()):
-        raise ValueError("the pages must be contiguous")
+    if not (pages.keys[0].is_contiguous() and pages.keys.stride() == pages.values.stride()):
+        raise ValueError("each page must be contiguous")
+    tokens, branches, stored = len(cells), len(qkv) // len(cells), pages.stored_dim
     if not use_triton(qkv):
-        if rotation and not norms and _numpy.serves(qkv, k_pages):
-            return _numpy.rope_write(qkv, cells, k_pages, v_pages, *rotation)
-        return rope_write_reference(qkv, cells, k_pages, v_pages, rotation, norms)
-    _, _, kv_heads, dim = k_pages.shape
-    tokens, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
-    q = qkv.new_empty((tokens, heads, dim))
+        if rotation and not norms and branches == 1 and stored == pages.dim and _numpy.serves(qkv, pages.keys):
+            return _numpy.rope_write(qkv, cells, pages.keys, pages.values, *rotation)
+        return rope_write_reference(qkv, cells, pages, rotation, norms)
+    page_size, kv_heads = pages.keys.shape[1], pages.keys.shape[2] // branches
+    heads = qkv.shape[1] // pages.dim - 2 * kv_heads
+    q = qkv.new_empty((tokens, branches * heads, stored))
     cos, sin = (None, None) if rotation is None else (table.contiguous() for table in rotation)
-    _rope_write[lambda s: (tokens, cdiv(heads + 2 * kv_heads, s["BLOCK_HEADS"]))](
+    _rope_write[lambda s: (len(qkv), cdiv(heads + 2 * kv_heads, s["BLOCK_HEADS"]))](
         qkv.contiguous(),
         cells.contiguous(),
         q if heads else None,
-        k_pages,
-        v_pages,
+        pages.keys,
+        pages.values,
+        *((None, None) if pages.scales is None else pages.scales),
         cos,
         sin,
         *(norms or (None, None, 0.0)),
+        BRANCHES=branches,
         HEADS=heads,
         KV_HEADS=kv_heads,
-        DIM=dim,
-        BLOCK_DIM=next_power_of_2(dim),
-        MOST=_FP8_MOST if k_pages.dtype == FP8 else None,
+        DIM=pages.dim,
+        STORED=stored,
+        BLOCK_DIM=next_power_of_2(stored),
+        TURN_STAGES=turn_size(stored).bit_length() - 1 if pages.dtype == INT4 else 0,
+        PAGE_SIZE=page_size,
+        PAGE_STRIDE=pages.keys.stride(0),
+        SCALES_STRIDE=0 if pages.scales is None else pages.scales.stride(1),
     )
     return q
 
 
 def rope_write_reference(
-    qkv: Tensor,
-    cells: Tensor,
-    k_pages: Tensor,
-    v_pages: Tensor,
-    rotation: Rotation | None = None,
-    norms: HeadNorms | None = None,
+    qkv: Tensor, cells: Tensor, pages: Pages, rotation: Rotation | None = None, norms: HeadNorms | None = None
 ) -> Tensor:
-    _, _, kv_heads, dim = k_pages.shape
+    dim, branches = pages.dim, len(qkv) // len(cells)
+    kv_heads = pages.keys.shape[2] // branches
     heads = qkv.shape[1] // dim - 2 * kv_heads
-    qk, v = qkv.view(-1, heads + 2 * kv_heads, dim).split_with_sizes((heads + kv_heads, kv_heads), 1)
+    qk, v = qkv.view(len(cells), branches, -1, dim).split_with_sizes((heads + kv_heads, kv_heads), 2)
     if norms is not None:
         q_weight, k_weight, eps = norms
         qk, _ = rms_norm_reference(qk, torch.cat((q_weight.expand(heads, dim), k_weight.expand(kv_heads, dim))), eps)
     if rotation is not None:
         cos, sin = rotation
-        qk = (qk * cos.unsqueeze(1)).add_(qk.roll(dim // 2, -1) * sin.unsqueeze(1)).to(qkv.dtype)
-    q, k = qk.split_with_sizes((heads, kv_heads), 1)
-    for pages, new in ((k_pages, k), (v_pages, v)):
-        if pages.dtype == FP8:  # torch copies it by index only as bytes
-            pages, new = pages.view(torch.uint8), new.clamp(-_FP8_MOST, _FP8_MOST).to(FP8).view(torch.uint8)
-        pages.view(-1, kv_heads, dim).index_copy_(0, cells, new)
-    return q
+        qk = (qk * cos[:, None, None]).add_(qk.roll(dim // 2, -1) * sin[:, None, None]).to(qkv.dtype)
+    q, k = qk.split_with_sizes((heads, kv_heads), 2)
+    pages.write(cells, k.flatten(1, 2), v.flatten(1, 2))
+    return pages.turn(q.flatten(1, 2))
 
 
-@tuned(sm_100=1, BLOCK_HEADS=(8, 16), num_warps=(4, 4))
+@tuned(sm_100=1, BLOCK_HEADS=(8, 16), num_warps=(4, 8))
 @jit(varying=["cells_ptr"])
 def _rope_write(
     qkv_ptr: tl.tensor,
@@ -91,28 +84,36 @@ def _rope_write(
     q_ptr: tl.tensor | None,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
+    k_scales_ptr: tl.tensor | None,
+    v_scales_ptr: tl.tensor | None,
     cos_ptr: tl.tensor | None,
     sin_ptr: tl.tensor | None,
     q_weight_ptr: tl.tensor | None,
     k_weight_ptr: tl.tensor | None,
     eps: tl.tensor,
+    BRANCHES: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    STORED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    MOST: tl.constexpr,
+    TURN_STAGES: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    SCALES_STRIDE: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
+    row = tl.program_id(0).to(tl.int64)
+    token = row // BRANCHES
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]  # of Q, then K, then V
     column = tl.arange(0, BLOCK_DIM)[None, :]
     partner = (column + DIM // 2) % DIM
-    in_head = column < DIM
-    inside = in_head & (head < HEADS + 2 * KV_HEADS)
+    in_head, real = column < DIM, head < HEADS + 2 * KV_HEADS
+    inside = in_head & real
     is_q = head < HEADS
     is_v = head >= HEADS + KV_HEADS
 
-    source = qkv_ptr + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+    source = qkv_ptr + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
     raw = tl.load(source + column, inside, 0.0)
     x = raw
     if q_weight_ptr is not None:
@@ -124,14 +125,19 @@ def _rope_write(
         cos = tl.load(cos_ptr + token * DIM + column, in_head, 0.0)
         sin = tl.load(sin_ptr + token * DIM + column, in_head, 0.0)
         x = (x.to(tl.float32) * cos + rolled.to(tl.float32) * sin).to(raw.dtype)
+    x = turn_heads(tl.where(is_v, raw, x).to(tl.float32), TURN_STAGES)
 
     if q_ptr is not None:
-        tl.store(q_ptr + (token * HEADS + head) * DIM + column, x, inside & is_q)
-    if MOST is not None:
-        x, raw = tl.clamp(x.to(tl.float32), -MOST, MOST), tl.clamp(raw.to(tl.float32), -MOST, MOST)
-    first = tl.load(cells_ptr + token) * KV_HEADS
-    tl.store(k_ptr + (first + head - HEADS) * DIM + column, x, inside & ~is_q & ~is_v)
-    tl.store(v_ptr + (first + head - HEADS - KV_HEADS) * DIM + column, raw, inside & is_v)
+        tl.store(q_ptr + (row * HEADS + head) * STORED + column, x, is_q & (column < STORED))
+    cell = tl.load(cells_ptr + token)
+    page, offset = cell // PAGE_SIZE, cell % PAGE_SIZE
+    own = row % BRANCHES * KV_HEADS + head - tl.where(is_v, HEADS + KV_HEADS, HEADS)
+    elements: tl.constexpr = STORED // 2 if TURN_STAGES else STORED
+    target = tl.where(is_v, v_ptr, k_ptr) + page * PAGE_STRIDE + (offset * BRANCHES * KV_HEADS + own) * elements
+    scales = None
+    if k_scales_ptr is not None:
+        scales = tl.where(is_v, v_scales_ptr, k_scales_ptr) + page * SCALES_STRIDE + own * PAGE_SIZE + offset
+    store_heads(target, scales, x * 0.5**TURN_STAGES, real & ~is_q, STORED)
 
 
 @jit()

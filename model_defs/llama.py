@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from antiphon.kernels import paged_attention, rms_norm, rope_write, swiglu
+from antiphon.kernels import Pages, paged_attention, rms_norm, rope_write, swiglu
 from antiphon.kernels.linear import Linear
 from antiphon.kernels.rope import HeadNorms, Rotation
 from antiphon.model_defs.checkpoint import require
@@ -95,15 +95,15 @@ class Layer:
         self,
         x: Tensor,
         residual: Tensor | None,
-        pages: tuple[Tensor, Tensor],
+        pages: Pages,
         span: Span,
         rotation: Rotation | None = None,
         window: int = 0,
     ) -> tuple[Tensor, Tensor]:
         """The stream is x + residual, both going in and coming out: the next norm makes the sum."""
         x, residual = rms_norm(x, self.attention_norm, self.eps, residual)
-        queries = rope_write(self.qkv(x), span.cells, *pages, rotation, self.head_norms)
-        x = self.out(paged_attention(queries, *pages, span.layout, window=window).flatten(1))
+        queries = rope_write(self.qkv(x), span.cells, pages, rotation, self.head_norms)
+        x = self.out(paged_attention(queries, pages, span.layout, window=window).flatten(1))
         x, residual = rms_norm(x, self.mlp_norm, self.eps, residual)
         return self.down(swiglu(self.gate_up(x))), residual
 
@@ -133,8 +133,7 @@ class Llama:
         rotation = self._rotation(targets - sources)
         old, new = self.kv.cells(slots, sources), self.kv.cells(slots, targets)
         for pages in self.kv.layers:
-            moved = torch.cat([part.flatten(0, 1).index_select(0, old).to(self._dtype).flatten(1) for part in pages], 1)
-            rope_write(moved, new, *pages, rotation)
+            rope_write(pages.read(old, self._dtype).flatten(1), new, pages, rotation)
 
 
 def _load_layer(c: LlamaConfig, weights: Weights) -> Layer:

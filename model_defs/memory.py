@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.kernels import PageLayout
-from antiphon.kernels.rope import FP8
+from antiphon.kernels import PageLayout, Pages
+from antiphon.kernels.pages import FP8, INT4, INT8, page_elements
 from antiphon.scheduler.errors import AtCapacity
 from antiphon.scheduler.pages import PAGE_TOKENS, SCRATCH, PagePool, pages_for
 
@@ -20,6 +20,11 @@ class KvCache(StrEnum):
     """How pages store keys and values, where that is narrower than the model's precision."""
 
     FP8 = "fp8"
+    INT8 = "int8"
+    INT4 = "int4"
+
+
+_DTYPES: dict[KvCache | None, torch.dtype] = {KvCache.FP8: FP8, KvCache.INT8: INT8, KvCache.INT4: INT4}
 
 
 class Packing(NamedTuple):
@@ -136,25 +141,39 @@ class Memory:
 
 
 class PagedKV:
-    """Keys and values as [layers, pages, PAGE_TOKENS, heads, head_dim], with a page table and a length per slot."""
+    """Keys and values, with a page table and a length per slot. `pages` [2, layers, pages, ...] holds all `layers`.
+
+    vLLM's int4 attention is causal only, so any other cache takes int8 in its place.
+    """
 
     def __init__(
-        self, memory: Memory, name: str, *, layers: int, heads: int, head_dim: int, tokens: int, dtype: torch.dtype
+        self,
+        memory: Memory,
+        name: str,
+        *,
+        layers: int,
+        heads: int,
+        head_dim: int,
+        tokens: int,
+        dtype: torch.dtype,
+        causal: bool = True,
     ) -> None:
         self.session_pages = pages_for(tokens)
         self.pool = PagePool(name, 0)
         self._flashinfer = memory.flashinfer
-        self._shape, self._dtype = (layers, heads, head_dim), FP8 if memory.kv_cache else dtype
-        self.page_bytes = 2 * PAGE_TOKENS * math.prod(self._shape) * self._dtype.itemsize
+        dtype = _DTYPES.get(memory.kv_cache, dtype)
+        self._dtype = INT8 if dtype == INT4 and not causal else dtype
+        self._depth, self._page = layers, (PAGE_TOKENS, heads, head_dim)
+        self.page_bytes = 2 * layers * page_elements(*self._page, self._dtype) * self._dtype.itemsize
         self.table = memory.slot_state(self.session_pages, dtype=torch.int32, fill=None)
         self.lengths = memory.slot_state(dtype=torch.int64)
         memory.caches.append(self)
 
     def allocate(self, count: int) -> None:
-        layers, *head = self._shape
         self.pool.extend(count)
-        self.pages = _zeros((2, layers, count + 1, PAGE_TOKENS, *head), self._dtype, self.table.device)
-        self.layers = list(zip(self.pages[0].unbind(), self.pages[1].unbind(), strict=True))
+        shape = 2, self._depth, count + 1, page_elements(*self._page, self._dtype)
+        self.pages = _zeros(shape, self._dtype, self.table.device)
+        self.layers = [Pages.within(block, *self._page) for block in self.pages.unbind(1)]
 
     def follow(self) -> None:
         pool = self.pool

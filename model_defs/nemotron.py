@@ -153,7 +153,7 @@ def _attention(c: NemotronConfig, weights: Weights, kv: PagedKV, nth: int) -> Mi
 
     def mix(x: Tensor, span: Span) -> Tensor:
         pages = kv.layers[nth]
-        return out(paged_attention(rope_write(qkv(x), span.cells, *pages), *pages, span.layout).flatten(1))
+        return out(paged_attention(rope_write(qkv(x), span.cells, pages), pages, span.layout).flatten(1))
 
     return mix
 

@@ -98,8 +98,8 @@ class Encoder:
         span = kv.append(slots, (x.shape[1],) * len(slots))
         x = x.flatten(0, 1).contiguous() + self._positions[span.positions]
         for layer, pages in zip(self._layers, kv.layers, strict=True):
-            queries = rope_write(layer.qkv(layer.attention_norm(x)), span.cells, *pages)
-            x += layer.out(paged_attention(queries, *pages, span.layout, causal=False).flatten(1))
+            queries = rope_write(layer.qkv(layer.attention_norm(x)), span.cells, pages)
+            x += layer.out(paged_attention(queries, pages, span.layout, causal=False).flatten(1))
             x += layer.mlp(x)
         return self._norm(x).view(len(slots), -1, x.shape[1])
 
@@ -115,16 +115,17 @@ class Decoder:
         self._head = weights.linear(self._embedding)
         self._heads = c.heads
         shape: dict[str, Any] = {"layers": c.decoder_layers, "heads": c.heads, "head_dim": c.width // c.heads}
-        self.text = PagedKV(memory, "ear's text cache", **shape, tokens=c.positions, dtype=weights.precision.dtype)
-        self.audio = PagedKV(memory, "ear's audio cache", **shape, tokens=FRAMES, dtype=weights.precision.dtype)
+        dtype = weights.precision.dtype
+        self.text = PagedKV(memory, "ear's text cache", **shape, tokens=c.positions, dtype=dtype)
+        self.audio = PagedKV(memory, "ear's audio cache", **shape, tokens=FRAMES, dtype=dtype, causal=False)
 
     def attend_to(self, slots: Tensor, frames: Tensor) -> None:
         """Starts each row's transcript afresh, over `frames` [B, T, width]."""
         self.text.lengths.index_fill_(0, slots, 0)
         self.audio.lengths.index_fill_(0, slots, 0)
         cells = self.audio.append(slots, (frames.shape[1],) * len(slots)).cells
-        for layer, (keys, values) in zip(self._layers, self.audio.layers, strict=True):
-            rope_write(layer.cross_kv(frames.flatten(0, 1)), cells, keys, values)
+        for layer, pages in zip(self._layers, self.audio.layers, strict=True):
+            rope_write(layer.cross_kv(frames.flatten(0, 1)), cells, pages)
 
     def __call__(self, slots: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Feeds the same number of `tokens` to each row. Returns the logits and position of each row's last."""
@@ -133,10 +134,10 @@ class Decoder:
         heard = self.audio.read(slots, (count,) * len(slots))
         x = self._embedding[tokens] + self._positions[span.positions]
         for layer, text, audio in zip(self._layers, self.text.layers, self.audio.layers, strict=True):
-            queries = rope_write(layer.qkv(layer.attention_norm(x)), span.cells, *text)
-            x += layer.out(paged_attention(queries, *text, span.layout).flatten(1))
+            queries = rope_write(layer.qkv(layer.attention_norm(x)), span.cells, text)
+            x += layer.out(paged_attention(queries, text, span.layout).flatten(1))
             queries = layer.cross_q(layer.cross_norm(x)).unflatten(-1, (self._heads, -1))
-            x += layer.cross_out(paged_attention(queries, *audio, heard, causal=False).flatten(1))
+            x += layer.cross_out(paged_attention(audio.turn(queries), audio, heard, causal=False).flatten(1))
             x += layer.mlp(x)
         last = slice(count - 1, None, count)
         return self._head(self._norm(x[last])), span.positions[last].contiguous()

@@ -118,7 +118,7 @@ def _glue(
     )
     yield _Case(
         f"rope_write {rows}x{heads}+{kv_heads}x{dim}",
-        lambda: kernels.rope_write(qkv, cells, k_pages, v_pages, (cos, sin)),
+        lambda: kernels.rope_write(qkv, cells, kernels.Pages(k_pages, v_pages, dim), (cos, sin)),
         "torch",
         rope_write,
     )
@@ -140,7 +140,7 @@ def _attention(
         return F.scaled_dot_product_attention(q[:, :, None], k, v, enable_gqa=True)
 
     name = f"paged_attention {rows}x{length} keys"
-    ours = partial(kernels.paged_attention, q, k_pages, v_pages)
+    ours = partial(kernels.paged_attention, q, kernels.Pages(k_pages, v_pages, dim))
     yield _Case(name, partial(ours, layout), "torch", gathered)
     if device.type == "cuda":
         missing = kernels.backends(device, dtype, flashinfer=True)["paged_attention"].startswith("missing")

@@ -79,7 +79,7 @@ class Runtime:
         pages = choose_kv_cache(kv_cache)
         where, kind, sources = choose_device(device), MODELS[model], _sources(weights)
         cuda, chosen = where.type == "cuda", choose_precision(precision, where)
-        flashinfer = choose_attention(attention, where) == "flashinfer"
+        flashinfer = choose_attention(attention, where, pages) == "flashinfer"
         check_backends(where, chosen, flashinfer)
         if cuda:
             set_cuda_arithmetic()

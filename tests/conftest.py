@@ -7,10 +7,25 @@ import pytest
 ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT / "build" / "vllm"))  # vLLM's Python files, where the package itself is not installed
 
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backwards", action="store_true", help="Triton's interpreter runs each grid from its end")
+
+
+def pytest_configure(config):
+    if INTERPRETED:
+        import interpreter
+
+        interpreter.compute_narrow_floats_properly()
+        if config.option.backwards:
+            interpreter.run_programs_backwards(pytest.MonkeyPatch())
+
 
 def pytest_ignore_collect(collection_path, config):
     """Triton reads TRITON_INTERPRET once, so without a GPU its tests need a process of their own: see the Makefile."""
-    if collection_path.name.startswith("test_triton_") and os.environ.get("TRITON_INTERPRET") != "1":
+    if collection_path.name.startswith("test_triton_") and not INTERPRETED:
         import torch
 
         return not torch.cuda.is_available() or None

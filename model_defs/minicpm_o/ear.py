@@ -65,7 +65,9 @@ class Ear(Stage):
     def __init__(self, config: Config, weights: Weights, setup: Setup) -> None:
         c, width, dtype = config.ear, config.thinker.width, setup.precision.dtype
         shape: dict[str, Any] = {"layers": c.encoder_layers, "heads": c.heads, "head_dim": c.width // c.heads}
-        self.kv = PagedKV(setup.memory, "ear's cache", **shape, tokens=CACHED_UNITS * UNIT_FRAMES, dtype=dtype)
+        self.kv = PagedKV(
+            setup.memory, "ear's cache", **shape, tokens=CACHED_UNITS * UNIT_FRAMES, dtype=dtype, causal=False
+        )
         self.heard = setup.memory.slot_state(UNIT_EMBEDDINGS, width, dtype=dtype, fill=None)
         self.mel = StreamingMel(c.mels, setup.memory)
         self._encoder = whisper.Encoder(c, weights / "apm")

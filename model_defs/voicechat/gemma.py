@@ -94,26 +94,18 @@ class Backbone:
         thetas = {c.window: LOCAL_THETA, 0: GLOBAL_THETA}
         self._rotaries = {window: Rotary(frequencies(theta, g.head_dim), device) for window, theta in thetas.items()}
         self._norm = gain(weights, "norm", g.width)
-        self._branches, self._head = torch.arange(branches, device=device), (g.heads, g.head_dim)
 
     def __call__(self, x: Tensor, span: Span) -> Tensor:
         """[N, branches, width] to the same."""
         tokens, branches, width = x.shape
-        cells = self._branches.add(span.cells[:, None], alpha=branches).flatten()
-        positions = span.positions[:, None].expand(-1, branches).flatten()
-        rotations = {window: rotary(positions) for window, rotary in self._rotaries.items()}
+        rotations = {window: rotary(span.positions) for window, rotary in self._rotaries.items()}
 
         def attention(index: int) -> Callable[[Tensor], Tensor]:
-            (keys, values), window = self.kv.layers[index], self._windows[index]
-            # For the write, each branch of a token is a token of its own.
-            split = len(keys), -1, *self._head
+            pages, window = self.kv.layers[index], self._windows[index]
 
             def attend(qkv: Tensor) -> Tensor:
-                q = rope_write(
-                    qkv, cells, keys.view(split), values.view(split), rotations[window], self._head_norms[index]
-                )
-                q = q.reshape(tokens, *keys.shape[2:])
-                return paged_attention(q, keys, values, span.layout, window=window).view(len(qkv), -1)
+                q = rope_write(qkv, span.cells, pages, rotations[window], self._head_norms[index])
+                return paged_attention(q, pages, span.layout, window=window).reshape(len(qkv), -1)
 
             return attend
 

@@ -119,7 +119,7 @@ def _model_options(parser: argparse.ArgumentParser, model: str) -> None:
 
 
 def _kv_cache_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--kv-cache", choices=["fp8"], help="halves the memory of pages")
+    parser.add_argument("--kv-cache", choices=["int8", "int4", "fp8"], help="narrower pages, which hold more calls")
 
 
 def _speech_options(parser: argparse.ArgumentParser, model: str, output: str) -> None:

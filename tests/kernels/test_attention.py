@@ -5,16 +5,18 @@ import pytest
 import torch
 
 from antiphon.kernels import PageLayout, attention, backends, paged_attention
+from antiphon.kernels.pages import FP8, INT4, INT8
 
 MIXED = [(1, 70), (9, 40), (1, 1), (18, 18)]
 
 
-def textbook(q, k_pages, v_pages, layout, causal=True, window=0):
-    """One query at a time, over just the keys it may see."""
-    outs = []
+def textbook(q, pages, layout, causal=True, window=0):
+    """One query at a time, over just the keys it may see, with the model's own channels."""
+    outs, q = [], q @ torch.linalg.pinv(pages.turn(torch.eye(pages.dim)))
     for row, own in enumerate(q.split(layout.queries)):
-        length, group = int(layout.lengths[row]), q.shape[1] // k_pages.shape[2]
-        k, v = (pages[layout.table[row]].flatten(0, 1).repeat_interleave(group, 1) for pages in (k_pages, v_pages))
+        length, group = int(layout.lengths[row]), q.shape[1] // pages.keys.shape[2]
+        cells = (16 * layout.table[row, :, None] + torch.arange(16)).flatten()
+        k, v = pages.read(cells, q.dtype).repeat_interleave(group, 2).unbind(1)
         for i, query in enumerate(own):
             end = length - len(own) + i + 1 if causal else length
             seen = slice(max(end - window, 0) if window else 0, end)
@@ -30,6 +32,13 @@ def test_matches_the_textbook(paged, shape, options):
     torch.testing.assert_close(paged_attention(*arguments, **options), textbook(*arguments, **options))
 
 
+@pytest.mark.parametrize("dim", [64, 72])
+@pytest.mark.parametrize("kind", [FP8, INT8, INT4])
+def test_narrow_pages_match_the_textbook(paged, kind, dim):
+    arguments = paged(MIXED, 4, 2, dim, kind=kind)
+    torch.testing.assert_close(paged_attention(*arguments, window=20), textbook(*arguments, window=20))
+
+
 def test_one_layout_serves_layers_with_different_masks(paged):
     arguments = paged(MIXED, 4, 2, 8)
     for options in ({}, {"window": 5}, {"causal": False}, {}):
@@ -38,12 +47,12 @@ def test_one_layout_serves_layers_with_different_masks(paged):
 
 @pytest.mark.parametrize("rows", [[(1, 300), (1, 1280), (1, 900), (1, 5)], [(7, 300), (1, 1280), (40, 40)]])
 def test_a_row_is_bitwise_the_same_alone(paged, rows):
-    q, k_pages, v_pages, layout = paged(rows, 15, 5, 64)
-    together = paged_attention(q, k_pages, v_pages, layout).split(layout.queries)
+    q, pages, layout = paged(rows, 15, 5, 64)
+    together = paged_attention(q, pages, layout).split(layout.queries)
     for row, (own, (queries, length)) in enumerate(zip(q.split(layout.queries), rows, strict=True)):
         table, starts = layout.table[row, None, : -(-length // 16)], torch.tensor([0, queries], dtype=torch.int32)
         alone = PageLayout(table, layout.lengths[row, None], starts, (queries,))
-        assert torch.equal(paged_attention(own, k_pages, v_pages, alone), together[row])
+        assert torch.equal(paged_attention(own, pages, alone), together[row])
 
 
 def test_a_padding_row_with_no_keys_stays_finite(paged):
@@ -54,7 +63,9 @@ def test_meta_tensors(paged):
     assert paged_attention(*paged(MIXED, 15, 5, 64, "meta"), window=20).shape == (29, 15, 64)
 
 
-def test_a_window_needs_causal_attention(paged):
+def test_a_window_and_int4_pages_need_causal_attention(paged):
+    with pytest.raises(ValueError, match="causal"):
+        paged_attention(*paged(MIXED, 4, 2, 8, kind=INT4), causal=False)
     with pytest.raises(ValueError, match="causal"):
         paged_attention(*paged(MIXED, 4, 2, 8), causal=False, window=4)
 

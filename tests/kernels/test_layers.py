@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
-from antiphon.kernels import backends, paged_attention, rms_norm, rope_write, swiglu
+from antiphon.kernels import Pages, backends, paged_attention, rms_norm, rope_write, swiglu
 from antiphon.kernels.attention import paged_attention_reference
 from antiphon.kernels.norm import rms_norm_reference
 
@@ -45,14 +45,14 @@ def test_rope_write_matches_llama_and_touches_only_its_cells(heads, rotated, nor
         q, k = apply_rotary_pos_emb(q, k, rotation[0], angles.sin().repeat(1, 2))
     expected = pages.clone()
     expected[:, cells // 4, cells % 4] = torch.stack((k, v))
-    torch.testing.assert_close(rope_write(qkv, cells, *pages, rotation, norms), q)
+    torch.testing.assert_close(rope_write(qkv, cells, Pages(*pages, 64), rotation, norms), q)
     torch.testing.assert_close(pages, expected)
 
 
 def glue(x, weight, pages):
     normed, _ = rms_norm(x, weight, 1e-5, x)
     rotation, norms = (x[:, :64], x[:, 64:128]), (weight[:64], weight[64:128], 1e-6)
-    return rope_write(swiglu(normed), torch.zeros_like(x[:, 0], dtype=torch.int64), *pages, rotation, norms)
+    return rope_write(swiglu(normed), torch.zeros_like(x[:, 0], dtype=torch.int64), Pages(*pages, 64), rotation, norms)
 
 
 def test_a_row_is_bitwise_the_same_alone():

@@ -20,9 +20,9 @@ import torch
 
 import antiphon
 from antiphon._devices import choose_attention
-from antiphon.kernels import PageLayout, _backends, attention, backends, paged_attention
+from antiphon.kernels import PageLayout, Pages, _backends, attention, backends, paged_attention
 from antiphon.kernels.attention import paged_attention_reference
-from antiphon.model_defs.memory import Memory, PagedKV
+from antiphon.model_defs.memory import KvCache, Memory, PagedKV
 from antiphon.profiling import kernel_bench
 from antiphon.profiling.counting import count
 from antiphon.profiling.references import reference_path
@@ -60,7 +60,7 @@ def attend(out, q, k, v, table, lengths, starts, scale, causal=True, window=0):
     assert table.dtype == lengths.dtype == starts.dtype == torch.int32
     layout = PageLayout(table, lengths, starts, tuple(starts.diff().tolist()))
     q = q * scale * q.shape[-1] ** 0.5
-    return out.copy_(paged_attention_reference(q, k, v, layout, causal=causal, window=window))
+    return out.copy_(paged_attention_reference(q, Pages(k, v, q.shape[-1]), layout, causal=causal, window=window))
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +75,8 @@ def assert_right(arguments, options):
 
 @pytest.mark.parametrize("options", [{}, {"window": 20}, {"causal": False}])
 @pytest.mark.parametrize(("card", "rows", "version"), [(3, DECODE, 3), (3, MIXED, 3), (4, DECODE, 4), (4, MIXED, 2)])
-def test_flash_attention(paged, monkeypatch, card, rows, version, options):
+@pytest.mark.parametrize("dim", [64, 72])
+def test_flash_attention(paged, monkeypatch, card, rows, version, options, dim):
     entered = []
 
     def fa2(q, k, v, out, starts, _, lengths, __, table, *rest):
@@ -89,6 +90,7 @@ def test_flash_attention(paged, monkeypatch, card, rows, version, options):
 
     def fa4(a):
         entered.append(4)
+        assert a.k.shape[-1] % 16 == 0  # as its compiled kernel does, in flash_fwd_sm100.py
         window = 0 if a.window_size_left is None else a.window_size_left + 1
         out = attend(a.out, a.q, a.k, a.v, a.page_table, a.seqused_k, a.cu_seqlens_q, a.softmax_scale, a.causal, window)
         return out, None, None, None
@@ -102,7 +104,7 @@ def test_flash_attention(paged, monkeypatch, card, rows, version, options):
     )
     monkeypatch.setitem(sys.modules, "vllm.vllm_flash_attn", SimpleNamespace(flash_attn_varlen_func=varlen))
     monkeypatch.setattr(attention, "flash_version", lambda *_: card)
-    assert_right(paged(rows, 4, 2, 64), options)
+    assert_right(paged(rows, 4, 2, dim), options)
     assert entered == [version]
 
 
@@ -170,7 +172,7 @@ def test_the_choice_reaches_each_step_that_flashinfer_has_a_kernel_for(chosen, c
     kv = PagedKV(memory, "cache", layers=1, heads=1, head_dim=dim, tokens=32, dtype=torch.bfloat16)
     memory.allocate_pages()
     layout = kv.append(torch.tensor([1, 2]), counts).layout
-    assert attention._backend(torch.empty(0), kv.layers[0][0], layout) == backend
+    assert attention._backend(torch.empty(0), kv.layers[0], layout) == backend
 
 
 def test_flashinfer_is_chosen_by_argument_or_environment_and_refused_where_it_cannot_run(monkeypatch):
@@ -178,6 +180,9 @@ def test_flashinfer_is_chosen_by_argument_or_environment_and_refused_where_it_ca
     monkeypatch.setenv("ANTIPHON_ATTENTION", "flashinfer")
     assert (choose_attention(None, cuda), choose_attention("vllm", cuda)) == ("flashinfer", "vllm")
     assert choose_attention(None, torch.device("cpu")) == "torch"
+    assert choose_attention(None, cuda, KvCache.FP8) == "flashinfer"
+    with pytest.raises(antiphon.Unsupported, match="cannot read int8 pages"):
+        choose_attention(None, cuda, KvCache.INT8)
     with pytest.raises(antiphon.Unsupported, match="needs a CUDA device"):
         antiphon.Runtime("piper", device="cpu", attention="flashinfer")
     monkeypatch.setenv("ANTIPHON_ATTENTION", "flash")

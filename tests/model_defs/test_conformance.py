@@ -25,7 +25,7 @@ from harness import (
 import antiphon
 from antiphon._batches import collate
 from antiphon._runner import Runner
-from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.memory import KvCache, Memory
 from antiphon.model_defs.model import Precision, Setup
 from antiphon.model_defs.registry import MODELS
 from antiphon.profiling.graph_check import rerun
@@ -34,6 +34,7 @@ from antiphon.scheduler.session import Kind
 pytestmark = pytest.mark.parametrize("model", MODELS)
 
 LIMITS = {"minicpm-o": {"context_tokens": 224}}  # so that one conversation slides its window
+PAGELESS = {"mimi", "piper"}
 SHARED = {"talker.prefill", "talker.prompt"}  # stages whose work later callers inherit
 
 
@@ -42,9 +43,16 @@ def _batches_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(Setup, "heavy_batch", 32)
 
 
+@pytest.fixture(params=[None, *(pytest.param(kind, marks=pytest.mark.full) for kind in KvCache)], ids=str)
+def kv_cache(request, model):
+    if request.param and model in PAGELESS:
+        pytest.skip("it has no pages")
+    return request.param
+
+
 @pytest.fixture
-def runtime(model):
-    with load(model, sessions=6, **LIMITS.get(model, {})) as runtime:
+def runtime(model, kv_cache):
+    with load(model, kv_cache=kv_cache, sessions=6, **LIMITS.get(model, {})) as runtime:
         yield runtime
 
 
@@ -102,8 +110,8 @@ def test_lookahead_on_equals_lookahead_off(runtime, graphs):
     assert not graphs or len(runner.graphs) == captured > 0
 
 
-def test_a_reused_slot_equals_a_fresh_one(model):
-    with load(model, sessions=1, **LIMITS.get(model, {})) as runtime:
+def test_a_reused_slot_equals_a_fresh_one(model, kv_cache):
+    with load(model, kv_cache=kv_cache, sessions=1, **LIMITS.get(model, {})) as runtime:
         fresh = run(runtime, *conversation(runtime))
         for stage in runtime._model.stages:  # each caller leaves the slot in the middle of a different stage
             own = {"instructions": f"Be {stage.name}."} if "instructions" in runtime._model.settings else {}
@@ -163,9 +171,10 @@ def test_every_ending_frees_every_slot_and_page(runtime, ending):
     assert session.receive() is None
 
 
-def test_it_runs_in_a_gpus_precision_and_with_fp8_pages(model, monkeypatch):
+@pytest.mark.parametrize("pages", [KvCache.INT4, pytest.param(KvCache.FP8, marks=pytest.mark.full)])
+def test_it_runs_in_a_gpus_precision_and_with_narrow_pages(model, pages, monkeypatch):
     monkeypatch.setattr("antiphon._runtime.choose_precision", lambda *_: Precision.BFLOAT16)
-    with load(model, kv_cache=None if model in ("mimi", "piper") else "fp8", **LIMITS.get(model, {})) as runtime:
+    with load(model, kv_cache=None if model in PAGELESS else pages, **LIMITS.get(model, {})) as runtime:
         assert all(cache.pages.element_size() == 1 for cache in runtime._engine.memory.caches)
         audio = run(runtime, *conversation(runtime)).audio
     assert 0.01 < audio.std() < 1

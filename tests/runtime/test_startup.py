@@ -132,7 +132,7 @@ def test_attention_that_is_wrong_only_past_the_first_page_is_named_with_its_back
     def first_page_only(q, k, v, out, cu_seqlens_q, seqused_k, block_table, **_):
         queries = tuple(cu_seqlens_q.diff().tolist())
         layout = attention.PageLayout(block_table, seqused_k.clamp_max(16), cu_seqlens_q, queries)
-        out.copy_(attention.paged_attention_reference(q, k, v, layout))
+        out.copy_(attention.paged_attention_reference(q, attention.Pages(k, v, q.shape[2]), layout))
 
     with load("moshi", sessions=1) as runtime, torch.inference_mode():
         monkeypatch.setattr(attention, "use_triton", lambda _: True)

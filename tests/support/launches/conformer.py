@@ -1,8 +1,8 @@
 import torch
 
-from antiphon.kernels import rms_norm, rope_write
+from antiphon.kernels import Pages, rms_norm, rope_write
 from antiphon.kernels.codebook import codebook_sum, nearest_codes, pack_codebooks
-from antiphon.kernels.rope import FP8
+from antiphon.kernels.pages import FP8
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Precision
 from antiphon.model_defs.voicechat.config import RELEASED_PERCEPTION
@@ -24,7 +24,9 @@ def run(rows):
     x, qkv = (empty(rows, width, dtype=torch.bfloat16) for width in (1152, 3 * 1152))
     rms_norm(x, empty(1152), 1e-6, x)
     for dtype in (torch.bfloat16, FP8):
-        pages = empty(4, 32, 16, 72, dtype=dtype)
-        rope_write(qkv, slots, pages, pages, (empty(rows, 72), empty(rows, 72)), (empty(72), empty(72), 1e-6))
+        pages = empty(4, 16, 16, 80, dtype=dtype)
+        rope_write(
+            qkv, slots, Pages(pages, pages, 72), (empty(rows, 72), empty(rows, 72)), (empty(72), empty(72), 1e-6)
+        )
     books = pack_codebooks(empty(3, 1024, 512))
     codebook_sum(nearest_codes(empty(rows, 512), books), books.vectors)

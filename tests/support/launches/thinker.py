@@ -1,7 +1,7 @@
 import torch
 
 from antiphon import kernels
-from antiphon.kernels.rope import FP8
+from antiphon.kernels.pages import FP8, INT4, INT8, page_elements
 
 from . import empty
 
@@ -9,15 +9,15 @@ KERNELS = ["activation", "norm", "rope"]
 
 
 def thinker(rows, dtype, width, hidden, heads, kv_heads, dim, normed):
-    x, pages = empty(rows, width, dtype=dtype), empty(9, 16, kv_heads, dim, dtype=dtype)
+    x = empty(rows, width, dtype=dtype)
     kernels.rms_norm(x, x[0], 1e-5)
     kernels.rms_norm(x, x[0], 1e-5, x)
     kernels.swiglu(empty(rows, 2 * hidden, dtype=dtype))
     qkv, cells = empty(rows, (heads + 2 * kv_heads) * dim, dtype=dtype), empty(rows, dtype=torch.int64)
     norms = (empty(dim, dtype=dtype), empty(dim, dtype=dtype), 1e-6) if normed else None
-    kernels.rope_write(qkv, cells, pages, pages, (empty(rows, dim), empty(rows, dim)) if heads else None, norms)
-    kernels.rope_write(qkv, cells, pages.to(FP8), pages.to(FP8), (empty(rows, dim), empty(rows, dim)), norms)
-    kernels.rope_write(qkv[:, heads * dim :], cells, pages, pages, (empty(rows, dim), empty(rows, dim)))
+    for kind in (dtype, FP8, INT8, INT4):
+        pages = kernels.Pages.within(empty(2, 9, page_elements(16, kv_heads, dim, kind), dtype=kind), 16, kv_heads, dim)
+        kernels.rope_write(qkv, cells, pages, (empty(rows, dim), empty(rows, dim)) if heads else None, norms)
 
 
 def run(rows):
