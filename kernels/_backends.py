@@ -26,7 +26,7 @@ def backends(device: torch.device | str, dtype: torch.dtype, flashinfer: bool = 
             attention = _flashinfer(device, dtype, attention)
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         import_module(f".{module.name}", __package__)
-    return dict.fromkeys(sorted(KERNELS), ours) | {"paged_attention": attention}
+    return dict.fromkeys(sorted(KERNELS), ours) | {"paged_attention": attention, "fp8_product": "torch"}
 
 
 def _vllm(device: torch.device, dtype: torch.dtype) -> str:

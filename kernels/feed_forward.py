@@ -9,7 +9,8 @@ from torch import Tensor
 from ._checking import checked
 from ._root_mean import Unnormed, norm_factor, norm_factors, unnormed_arguments
 from ._triton import cdiv, constant, jit, next_power_of_2, tl, use_triton
-from ._tuning import tuned
+from ._tuning import row_warps, tuned
+from .fp8 import Fp8Rows, store_row, to_fp8_reference
 
 Shares = tuple[Tensor, int]  # from `route`, and an expert's width
 
@@ -67,6 +68,21 @@ def activate_reference(
 
 
 @checked()
+def activate_to_fp8(x: Tensor, kind: Activation, *, gated: bool = False) -> Fp8Rows:
+    """`activate`, for a product in fp8. A scale needs its whole row, so this has one program a row."""
+    if not use_triton(x):
+        return activate_to_fp8_reference(x, kind, gated=gated)
+    width = x.shape[1] // (1 + gated)
+    out = Fp8Rows.empty(len(x), width, x.device)
+    _activate_to_fp8[(len(x),)](x.contiguous(), out.values, out.scales, int(kind), gated, width, next_power_of_2(width))
+    return out
+
+
+def activate_to_fp8_reference(x: Tensor, kind: Activation, *, gated: bool = False) -> Fp8Rows:
+    return to_fp8_reference(activate_reference(x.float(), kind, gated=gated))
+
+
+@checked()
 def route(x: Tensor, router: Tensor, nudge: Tensor, chosen: int, scale: float) -> Tensor:
     """[N, W] to each expert's share, float32 [N, E]. `router` [E, W] and `nudge` [E] are float32.
 
@@ -116,6 +132,37 @@ def _activate(
     factor = 1.0
     if unnormed_ptr is not None:
         factor = norm_factor(unnormed_ptr + row * UNNORMED, eps, UNNORMED, BLOCK_UNNORMED)
+    y = _activated(source, inside, factor, KIND, GATED, WIDTH)
+    if shares_ptr is not None:
+        y *= tl.load(shares_ptr + row * EXPERTS + column // EXPERT_WIDTH, column < EXPERTS * EXPERT_WIDTH, 1.0)
+    tl.store(out_ptr + row * WIDTH + column, y, inside)
+
+
+@tuned(num_warps=row_warps("BLOCK", 16, 32))
+@jit()
+def _activate_to_fp8(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)
+    source = x_ptr + tl.program_id(0).to(tl.int64) * (2 * WIDTH if GATED else WIDTH) + column
+    store_row(out_ptr, scales_ptr, _activated(source, column < WIDTH, 1.0, KIND, GATED, WIDTH), WIDTH)
+
+
+@jit()
+def _activated(
+    source: tl.tensor,
+    inside: tl.tensor,
+    factor: tl.tensor,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     x = tl.load(source, inside, 0.0).to(tl.float32) * factor
     if KIND == _SILU:
         y = x * tl.sigmoid(x)
@@ -125,9 +172,7 @@ def _activate(
         y = tl.where(x < 0, 0.0, x * x)
     if GATED:
         y *= tl.load(source + WIDTH, inside, 0.0).to(tl.float32) * factor
-    if shares_ptr is not None:
-        y *= tl.load(shares_ptr + row * EXPERTS + column // EXPERT_WIDTH, column < EXPERTS * EXPERT_WIDTH, 1.0)
-    tl.store(out_ptr + row * WIDTH + column, y, inside)
+    return y
 
 
 @tuned(BLOCK=(128, 256), num_warps=(8, 16))

@@ -1,4 +1,4 @@
-"""A matrix product by a fixed weight, in the weight's dtype or in int8. A row never depends on its neighbours."""
+"""A matrix product by a fixed weight, in the weight's dtype, in int8 or in fp8. Each row is rounded by itself."""
 
 import math
 import warnings
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from .fp8 import Fp8Rows, Operand, fp8_product, to_fp8, to_fp8_reference
 
 _ZERO = 128  # activations are unsigned bytes around this
 _WEIGHT_STEPS = 63  # x86 without VNNI adds two byte products in 16 bits, and 2 * 255 * 64 is the most that fits
@@ -20,9 +22,10 @@ class Linear:
     That leaves their product as it is, and spreads the few huge channels that would otherwise set the step for all.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False, fp8: bool = False) -> None:
+        self.fp8 = fp8  # so the kernel before it should round its rows, which saves a launch
         self._bias = bias
-        self._weight = None if int8 else weight
+        self._weight = None if int8 else to_fp8_reference(weight) if fp8 else weight
         if int8:
             turn = _hadamard(math.gcd(weight.shape[1], _SPREAD))
             self._turn = turn.numpy()
@@ -30,7 +33,10 @@ class Linear:
             # `.op` leaves out a Python wrapper that searches the arguments on every call.
             self._product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default.op
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Operand) -> Tensor:
+        if isinstance(self._weight, Fp8Rows):
+            return fp8_product(x if isinstance(x, Fp8Rows) else to_fp8(x), self._weight, self._bias)
+        assert isinstance(x, Tensor)
         if self._weight is not None:
             return F.linear(x, self._weight, self._bias)
         # fbgemm takes one scale for the whole batch, so each row is brought to that scale first. That is done in

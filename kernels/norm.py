@@ -1,5 +1,7 @@
 """RMSNorm, fused with the residual sum before it."""
 
+from typing import overload
+
 import torch
 from torch import Tensor
 
@@ -7,28 +9,42 @@ from . import _numpy
 from ._checking import checked
 from ._triton import jit, next_power_of_2, tl, use_triton
 from ._tuning import row_warps, tuned
+from .fp8 import Operand, new_operand, store_row, to_fp8_reference
 
 
+@overload
+def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> tuple[Tensor, Tensor]: ...
+@overload
+def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, fp8: bool) -> tuple[Operand, Tensor]: ...
 @checked()
-def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, fp8: bool = False
+) -> tuple[Operand, Tensor]:
     """Returns (the norm of x + residual, x + residual), each [N, D]."""
     if not use_triton(x):
-        if _numpy.serves(x, weight):
+        if not fp8 and _numpy.serves(x, weight):
             return _numpy.rms_norm(x, weight, eps, residual)
-        return rms_norm_reference(x, weight, eps, residual)
+        return rms_norm_reference(x, weight, eps, residual, fp8)
     x = x.contiguous()
     rows, dim = x.shape
-    normed = torch.empty_like(x)
+    normed, *targets = new_operand(x, dim, fp8)
     summed = x if residual is None else torch.empty_like(x)
     residual = None if residual is None else residual.contiguous()
-    _rms_norm[(rows,)](x, residual, weight, normed, summed, float(eps), dim, next_power_of_2(dim))
+    _rms_norm[(rows,)](x, residual, weight, *targets, summed, float(eps), dim, next_power_of_2(dim))
     return normed, summed
 
 
-def rms_norm_reference(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def rms_norm_reference(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, fp8: bool = False
+) -> tuple[Operand, Tensor]:
     summed = x if residual is None else x + residual
+    normed = normalised(summed, weight, eps)
+    return to_fp8_reference(normed) if fp8 else normed, summed
+
+
+def normalised(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     # Llama rounds to x's dtype before it applies the weight, so the weight stays out of this call.
-    return torch.rms_norm(summed, summed.shape[-1:], None, eps).mul_(weight), summed
+    return torch.rms_norm(x, x.shape[-1:], None, eps).mul_(weight)
 
 
 @jit()
@@ -46,6 +62,7 @@ def _rms_norm(
     residual_ptr: tl.tensor | None,
     weight_ptr: tl.tensor,
     normed_ptr: tl.tensor,
+    scales_ptr: tl.tensor | None,
     summed_ptr: tl.tensor,
     eps: tl.tensor,
     DIM: tl.constexpr,
@@ -58,4 +75,4 @@ def _rms_norm(
     if residual_ptr is not None:
         x = (x.to(tl.float32) + tl.load(residual_ptr + at, inside, 0.0).to(tl.float32)).to(x.dtype)
         tl.store(summed_ptr + at, x, inside)
-    tl.store(normed_ptr + at, normalise(x, tl.load(weight_ptr + column, inside, 0.0), eps, DIM), inside)
+    store_row(normed_ptr, scales_ptr, normalise(x, tl.load(weight_ptr + column, inside, 0.0), eps, DIM), DIM)

@@ -7,7 +7,7 @@ from . import _numpy
 from ._checking import CHECKED_PAGES, checked
 from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
 from ._tuning import tuned
-from .norm import normalise, rms_norm_reference
+from .norm import normalise, normalised
 from .pages import INT4, Pages, store_heads, turn_heads, turn_size
 
 Rotation = tuple[Tensor, Tensor]  # cos and sin, float32 [N, D], half-split, with sin's first half negated
@@ -67,7 +67,7 @@ def rope_write_reference(
     qk, v = qkv.view(len(cells), branches, -1, dim).split_with_sizes((heads + kv_heads, kv_heads), 2)
     if norms is not None:
         q_weight, k_weight, eps = norms
-        qk, _ = rms_norm_reference(qk, torch.cat((q_weight.expand(heads, dim), k_weight.expand(kv_heads, dim))), eps)
+        qk = normalised(qk, torch.cat((q_weight.expand(heads, dim), k_weight.expand(kv_heads, dim))), eps)
     if rotation is not None:
         cos, sin = rotation
         qk = (qk * cos[:, None, None]).add_(qk.roll(dim // 2, -1) * sin[:, None, None]).to(qkv.dtype)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels import Pages, paged_attention, rms_norm, rope_write, swiglu
+from antiphon.kernels.feed_forward import Activation, activate_to_fp8
 from antiphon.kernels.linear import Linear
 from antiphon.kernels.rope import HeadNorms, Rotation
 from antiphon.model_defs.checkpoint import require
@@ -101,11 +102,12 @@ class Layer:
         window: int = 0,
     ) -> tuple[Tensor, Tensor]:
         """The stream is x + residual, both going in and coming out: the next norm makes the sum."""
-        x, residual = rms_norm(x, self.attention_norm, self.eps, residual)
-        queries = rope_write(self.qkv(x), span.cells, pages, rotation, self.head_norms)
+        normed, residual = rms_norm(x, self.attention_norm, self.eps, residual, self.qkv.fp8)
+        queries = rope_write(self.qkv(normed), span.cells, pages, rotation, self.head_norms)
         x = self.out(paged_attention(queries, pages, span.layout, window=window).flatten(1))
-        x, residual = rms_norm(x, self.mlp_norm, self.eps, residual)
-        return self.down(swiglu(self.gate_up(x))), residual
+        normed, residual = rms_norm(x, self.mlp_norm, self.eps, residual, self.gate_up.fp8)
+        x = self.gate_up(normed)
+        return self.down(activate_to_fp8(x, Activation.SILU, gated=True) if self.down.fp8 else swiglu(x)), residual
 
 
 class Llama:
@@ -157,4 +159,4 @@ def _load_layer(c: LlamaConfig, weights: Weights) -> Layer:
 def fused_linear(weights: Weights, inputs: int, biased: bool, **outputs: int) -> Linear:
     weight = torch.cat([weights.get(f"{name}.weight", size, inputs) for name, size in outputs.items()])
     bias = torch.cat([weights.get(f"{name}.bias", size) for name, size in outputs.items()]) if biased else None
-    return weights.linear(weight, bias)
+    return weights.layer_linear(weight, bias)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels import paged_attention, rms_norm, rope_write
-from antiphon.kernels.feed_forward import Activation, activate, route
+from antiphon.kernels.feed_forward import Activation, activate, activate_to_fp8, route
+from antiphon.kernels.fp8 import Operand
 from antiphon.kernels.mamba import MambaWeights, Rows, mamba
 from antiphon.model_defs.checkpoint import require
 from antiphon.model_defs.llama import fused_linear
@@ -19,7 +20,7 @@ from antiphon.model_defs.snapshots import SNAPSHOTS, Snapshots
 from antiphon.model_defs.weights import Weights
 from antiphon.scheduler.errors import Unsupported
 
-Mixer = Callable[[Tensor, Span], Tensor]
+Mixer = tuple[Callable[[Operand, Span], Tensor], bool]  # and whether it takes its rows in fp8
 
 _ACTIVATIONS = {"silu": Activation.SILU, "relu2": Activation.RELU_SQUARED}
 _LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
@@ -117,9 +118,9 @@ class Nemotron:
 
     def __call__(self, x: Tensor, span: Span) -> Tensor:
         residual = None
-        for norm, mixer in self._layers:
-            x, residual = rms_norm(x, norm, self._eps, residual)
-            x = mixer(x, span)
+        for norm, (mix, fp8) in self._layers:
+            normed, residual = rms_norm(x, norm, self._eps, residual, fp8)
+            x = mix(normed, span)
         return rms_norm(x, self._norm, self._eps, residual)[0]
 
 
@@ -137,12 +138,12 @@ def _mamba(c: NemotronConfig, weights: Weights, tails: Tensor, state: Tensor) ->
         c.eps,
     )
 
-    def mix(x: Tensor, span: Span) -> Tensor:
+    def mix(x: Operand, span: Span) -> Tensor:
         layout = span.layout
         rows = Rows(span.slots, layout.starts, span.positions, None if layout.bounded else layout.queries)
         return after(mamba(before(x), exact, tails, state, rows))
 
-    return mix
+    return mix, before.fp8
 
 
 def _attention(c: NemotronConfig, weights: Weights, kv: PagedKV, nth: int) -> Mixer:
@@ -151,17 +152,18 @@ def _attention(c: NemotronConfig, weights: Weights, kv: PagedKV, nth: int) -> Mi
     qkv = fused_linear(weights, c.width, False, q_proj=queries, k_proj=keys, v_proj=keys)
     out = fused_linear(weights, queries, False, o_proj=c.width)
 
-    def mix(x: Tensor, span: Span) -> Tensor:
+    def mix(x: Operand, span: Span) -> Tensor:
         pages = kv.layers[nth]
         return out(paged_attention(rope_write(qkv(x), span.cells, pages), pages, span.layout).flatten(1))
 
-    return mix
+    return mix, qkv.fp8
 
 
 def _mlp(c: NemotronConfig, weights: Weights) -> Mixer:
     up = fused_linear(weights, c.width, False, up_proj=c.mlp_width)
     down = fused_linear(weights, c.mlp_width, False, down_proj=c.width)
-    return lambda x, _: down(activate(up(x), _ACTIVATIONS[c.activation]))
+    between = activate_to_fp8 if down.fp8 else activate
+    return lambda x, _: down(between(up(x), _ACTIVATIONS[c.activation])), up.fp8
 
 
 def _moe(c: NemotronConfig, weights: Weights) -> Mixer:
@@ -171,12 +173,13 @@ def _moe(c: NemotronConfig, weights: Weights) -> Mixer:
     widths = {f"experts.{index}": c.expert_width for index in range(c.experts)} | {"shared_experts": c.shared_width}
     up = fused_linear(weights, c.width, False, **{f"{name}.up_proj": width for name, width in widths.items()})
     downs = [weights.get(f"{name}.down_proj.weight", c.width, width) for name, width in widths.items()]
-    down = weights.linear(torch.cat(downs, 1))
+    down = weights.layer_linear(torch.cat(downs, 1))
     router = weights.exact("gate.weight", c.experts, c.width)
     nudge = weights.exact("gate.e_score_correction_bias", c.experts)
 
-    def mix(x: Tensor, _: Span) -> Tensor:
+    def mix(x: Operand, _: Span) -> Tensor:
+        assert isinstance(x, Tensor)
         shares = route(x, router, nudge, c.chosen_experts, c.expert_scale), c.expert_width
         return down(activate(up(x), _ACTIVATIONS[c.activation], shares=shares))
 
-    return mix
+    return mix, False

@@ -28,6 +28,8 @@ _MOST_NAMED = 5
 class Weights:
     """With no `loaders`, each tensor is noise seeded by its name. `weights / "x"` is the part under the prefix `x.`."""
 
+    least_fp8 = 2**22  # weights in a matrix. Halving a smaller one saves less time than a launch takes
+
     def __init__(self, source: str, loaders: Loaders | None, device: torch.device, precision: Precision) -> None:
         self.source = source
         self.device = device
@@ -92,6 +94,13 @@ class Weights:
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return Linear(weight, bias, int8=self.precision is Precision.INT8)
+
+    def layer_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """For a matrix within a decoder's layer. Only those may be in fp8: an ear's or a head's never is."""
+        large = weight.numel() >= self.least_fp8 and not any(side % 16 for side in weight.shape)
+        return (
+            Linear(weight, bias, fp8=True) if large and self.precision is Precision.FP8 else self.linear(weight, bias)
+        )
 
     def residual(self, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         """(stream, x) to stream + x times the weight, in place. The product makes the sum, which saves a launch."""

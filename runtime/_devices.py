@@ -12,6 +12,7 @@ import torch
 
 from antiphon import __version__
 from antiphon.kernels import backends
+from antiphon.kernels._tuning import architecture
 from antiphon.kernels.linear import int8_available
 from antiphon.model_defs.memory import KvCache
 from antiphon.model_defs.model import Precision
@@ -36,7 +37,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 def choose_precision(name: str | None, device: torch.device) -> Precision:
     """The first that the device offers, unless one is named."""
     if device.type == "cuda":
-        offered = [Precision.BFLOAT16, Precision.FLOAT32]
+        offered = [Precision.BFLOAT16, Precision.FP8, Precision.FLOAT32]
     else:
         offered = [Precision.INT8, Precision.FLOAT32] if int8_available() else [Precision.FLOAT32]
     if name is not None and name not in offered:
@@ -74,6 +75,10 @@ def free_bytes(device: torch.device) -> float:
 
 
 def check_backends(device: torch.device, precision: Precision, flashinfer: bool) -> None:
+    if precision is Precision.FP8 and architecture(device) < 89:
+        raise Unsupported(
+            f"precision 'fp8' needs an Ada, Hopper or Blackwell card, which {device} is not: use bfloat16"
+        )
     for kernel, backend in backends(device, precision.dtype, flashinfer).items():
         if backend.startswith("missing"):
             raise Unsupported(f"{kernel} cannot run on {device} ({backend}); device='cpu' needs nothing more")

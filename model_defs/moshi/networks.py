@@ -82,11 +82,11 @@ def _temporal_layer(c: LlamaConfig, weights: Weights) -> Layer:
     gate_up, down = _gating(c, weights / "gating")
     return Layer(
         _gain(c, weights, "norm1"),
-        weights.linear(torch.cat([qk, qkv[2 * c.width :]])),
-        weights.linear(out),
+        weights.layer_linear(torch.cat([qk, qkv[2 * c.width :]])),
+        weights.layer_linear(out),
         _gain(c, weights, "norm2"),
-        weights.linear(gate_up),
-        weights.linear(down),
+        weights.layer_linear(gate_up),
+        weights.layer_linear(down),
         c.eps,
     )
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels import paged_attention, rope_write
-from antiphon.kernels.feed_forward import Activation, activate
+from antiphon.kernels.feed_forward import Activation, activate, activate_to_fp8
 from antiphon.kernels.linear import Linear
 from antiphon.kernels.sandwich import Branch, sandwich_norm
 from antiphon.model_defs.memory import Memory, PagedKV, Span
@@ -39,14 +39,15 @@ class FeedForward:
         def linear(names: list[str], *shape: int) -> Linear:
             get = weights.exact if float32 else weights.get
             parts = [get(f"mlp.{n}_proj.weight", *shape) for n in names]
-            return Linear(torch.cat(parts)) if float32 else weights.linear(torch.cat(parts))
+            return Linear(torch.cat(parts)) if float32 else weights.layer_linear(torch.cat(parts))
 
         self._before, self._after = (gain(weights, name, width) for name in norms)
         self._gate_up, self._down = linear(["gate", "up"], mlp_width, width), linear(["down"], width, mlp_width)
 
     def __call__(self, stream: Tensor, branch: Branch | None) -> tuple[Tensor, Branch]:
-        x, stream = sandwich_norm(stream, self._before, EPS, branch)
-        return stream, (self._down(activate(self._gate_up(x), Activation.GELU_TANH, gated=True)), self._after)
+        x, stream = sandwich_norm(stream, self._before, EPS, branch, self._gate_up.fp8)
+        inner = (activate_to_fp8 if self._down.fp8 else activate)(self._gate_up(x), Activation.GELU_TANH, gated=True)
+        return stream, (self._down(inner), self._after)
 
 
 class Layer:
@@ -55,14 +56,14 @@ class Layer:
     def __init__(self, c: GemmaConfig, weights: Weights, norms: tuple[str, str]) -> None:
         attention, inner = weights / "self_attn", c.heads * c.head_dim
         self._before, self._after = (gain(weights, name, c.width) for name in norms)
-        self._qkv = weights.linear(torch.cat([attention.get(f"{n}_proj.weight", inner, c.width) for n in "qkv"]))
-        self._out = weights.linear(attention.get("o_proj.weight", c.width, inner))
+        self._qkv = weights.layer_linear(torch.cat([attention.get(f"{n}_proj.weight", inner, c.width) for n in "qkv"]))
+        self._out = weights.layer_linear(attention.get("o_proj.weight", c.width, inner))
         self._feed_forward = FeedForward(weights, c.width, c.mlp_width)
 
     def __call__(
         self, stream: Tensor, branch: Branch | None, attend: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, Branch]:
-        x, stream = sandwich_norm(stream, self._before, EPS, branch)
+        x, stream = sandwich_norm(stream, self._before, EPS, branch, self._qkv.fp8)
         return self._feed_forward(stream, (self._out(attend(self._qkv(x))), self._after))
 
 

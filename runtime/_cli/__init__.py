@@ -115,7 +115,7 @@ def _model_options(parser: argparse.ArgumentParser, model: str) -> None:
     add = parser.add_argument
     add("--model", default=model, help=f"(default: {model})")
     add("--weights", help="a hub id, a folder, random or tiny; or parts, as ear=openai/whisper-tiny,thinker=FOLDER")
-    add("--precision", help="int8 or float32 on a CPU; bfloat16 or float32 on a GPU")
+    add("--precision", help="int8 or float32 on a CPU; bfloat16, fp8 or float32 on a GPU")
 
 
 def _kv_cache_option(parser: argparse.ArgumentParser) -> None:

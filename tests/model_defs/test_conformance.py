@@ -28,6 +28,7 @@ from antiphon._runner import Runner
 from antiphon.model_defs.memory import KvCache, Memory
 from antiphon.model_defs.model import Precision, Setup
 from antiphon.model_defs.registry import MODELS
+from antiphon.model_defs.weights import Weights
 from antiphon.profiling.graph_check import rerun
 from antiphon.scheduler.session import Kind
 
@@ -171,9 +172,12 @@ def test_every_ending_frees_every_slot_and_page(runtime, ending):
     assert session.receive() is None
 
 
-@pytest.mark.parametrize("pages", [KvCache.INT4, pytest.param(KvCache.FP8, marks=pytest.mark.full)])
-def test_it_runs_in_a_gpus_precision_and_with_narrow_pages(model, pages, monkeypatch):
-    monkeypatch.setattr("antiphon._runtime.choose_precision", lambda *_: Precision.BFLOAT16)
+@pytest.mark.parametrize(
+    ("precision", "pages"), [("fp8", "int4"), pytest.param("bfloat16", "fp8", marks=pytest.mark.full)]
+)
+def test_it_runs_in_a_gpus_precision_and_with_narrow_pages(model, precision, pages, monkeypatch):
+    monkeypatch.setattr("antiphon._runtime.choose_precision", lambda *_: Precision(precision))
+    monkeypatch.setattr(Weights, "least_fp8", 0)
     with load(model, kv_cache=None if model in PAGELESS else pages, **LIMITS.get(model, {})) as runtime:
         assert all(cache.pages.element_size() == 1 for cache in runtime._engine.memory.caches)
         audio = run(runtime, *conversation(runtime)).audio

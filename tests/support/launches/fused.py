@@ -1,7 +1,7 @@
 import torch
 
 from antiphon.kernels.depth import depth_attention
-from antiphon.kernels.feed_forward import Activation, activate, route
+from antiphon.kernels.feed_forward import Activation, activate, activate_to_fp8, route
 from antiphon.kernels.flow import Chunk
 from antiphon.kernels.sandwich import sandwich_norm
 from antiphon.kernels.taps import normed_taps
@@ -19,6 +19,7 @@ def run(rows):
     depth_attention(half(4608), half(16, 2, 12, 128), rows % 16)
     activate(half(5632), Activation.SILU, gated=True, unnormed=(half(1024), 1e-8))
     activate(half(9216), Activation.GELU_TANH, gated=True)
+    activate_to_fp8(half(2 * 12_288), Activation.SILU, gated=True)
     shares = route(half(1536), empty(24, 1536), empty(24), 4, 2.5)
     activate(half(20_480), Activation.RELU_SQUARED, shares=(shares, 768))
     sandwich_norm(half(1152), empty(1152), 1e-6, (half(1152), empty(1152)))

@@ -1,17 +1,20 @@
 import torch
 
 from antiphon import kernels
+from antiphon.kernels.fp8 import to_fp8
 from antiphon.kernels.pages import FP8, INT4, INT8, page_elements
 
 from . import empty
 
-KERNELS = ["activation", "norm", "rope"]
+KERNELS = ["activation", "fp8", "norm", "rope"]
 
 
 def thinker(rows, dtype, width, hidden, heads, kv_heads, dim, normed):
     x = empty(rows, width, dtype=dtype)
     kernels.rms_norm(x, x[0], 1e-5)
     kernels.rms_norm(x, x[0], 1e-5, x)
+    kernels.rms_norm(x, x[0], 1e-5, x, True)
+    to_fp8(x)
     kernels.swiglu(empty(rows, 2 * hidden, dtype=dtype))
     qkv, cells = empty(rows, (heads + 2 * kv_heads) * dim, dtype=dtype), empty(rows, dtype=torch.int64)
     norms = (empty(dim, dtype=dtype), empty(dim, dtype=dtype), 1e-6) if normed else None
