@@ -81,7 +81,11 @@ resolve-arm: | .venv/.pip
 	build/uv/bin/uv pip compile pyproject.toml --quiet --native-tls --extra cuda --extra ray --only-binary :all: \
 		--python-version 3.12 --python-platform aarch64-manylinux_2_34 > build/aarch64.txt
 
-gpu-bundle: build/vllm
+gpu-bundle: build/vllm build/voice
+
+build/voice: profiling/voice_bundle.py | .venv/.run
+	$(BIN)/python -m antiphon.profiling.voice_bundle $@
+	touch $@
 
 build/vllm: pyproject.toml profiling/vllm_bundle.py | .venv/.pip
 	$(BIN)/python profiling/vllm_bundle.py $@

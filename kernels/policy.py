@@ -85,13 +85,14 @@ class Lexicon:
     controls: Controls
     traits: Tensor  # uint8 [V]; chunk_eos is BANNED, as only the rules give it
     characters: Tensor  # uint8 [V]; 0 for a control token
+    unit_tokens: int = UNIT_TOKENS  # the cap, from 3 up to this
 
 
 _SPEECH, _TEXT, _FORGET, _LISTEN, _CLOSE = map(constant, Cue)
 _BANNED, _CONTROL, _BLANK, _ENDING = map(constant, Trait)
 _TOKEN, _STOPPED, _STEP, _CHARACTERS, _OPEN, _PENDING, _DRAWS, _REMEMBERED = map(constant, Field)
 _FIELDS, _DIVIDE = constant(len(Field)), constant(Penalty.DIVIDE)
-_UNIT_TOKENS, _UNIT_CHARACTERS = constant(UNIT_TOKENS), constant(UNIT_CHARACTERS)
+_UNIT_CHARACTERS = constant(UNIT_CHARACTERS)
 
 
 @checked("state", "history", spoils="logits")
@@ -141,6 +142,7 @@ def duplex_policy(
         shortlist_ptr=torch.empty_like(maxima, dtype=torch.int32),
         tokens_ptr=tokens,
         stops_ptr=stops,
+        CAP=lexicon.unit_tokens,
         BLOCK_GROUPS=next_power_of_2(groups),
         BLOCK_TILES=next_power_of_2(tiles),
         SPARE_BITS=spare_bits(logits.dtype),
@@ -181,7 +183,7 @@ def duplex_policy_reference(
     token = torch.where((drawn == c.listen) & (is_open | asked), c.tts_bos, drawn).masked_fill(overfull, c.chunk_eos)
 
     # Rules 5 to 1: each overrides those before it.
-    cut = boundary | (step >= UNIT_TOKENS - 1)
+    cut = boundary | (step >= lexicon.unit_tokens - 1)
     gated = first & ~is_open & (pending == 0)
     closing, forced = _has(pending, Cue.CLOSE), _has(pending, Cue.LISTEN)
     token = token.masked_fill(cut, c.chunk_eos).masked_fill(gated, c.listen)
@@ -294,6 +296,7 @@ def _decide(
     HISTORY: tl.constexpr,
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
+    CAP: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_TILES: tl.constexpr,
     SPARE_BITS: tl.constexpr,
@@ -321,7 +324,7 @@ def _decide(
 
     size = tl.load(characters_ptr + drawn).to(tl.int32)
     overfull = ~asked & (size > 0) & (characters > 0) & (characters + size >= _UNIT_CHARACTERS)
-    cut = boundary | (step >= _UNIT_TOKENS - 1)
+    cut = boundary | (step >= CAP - 1)
     gated = first & ~is_open & (pending == 0)
     closing, forced = (pending & _CLOSE) != 0, (pending & _LISTEN) != 0
     token = tl.where((drawn == LISTEN) & (is_open | asked), TTS_BOS, drawn)

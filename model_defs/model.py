@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
@@ -11,14 +11,16 @@ from typing import ClassVar
 import numpy as np
 import torch
 
+from antiphon.model_defs.frames import FRAME_SECONDS
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.notes import Detection
 from antiphon.model_defs.sampler import Sampling
 from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.workload import Duty, Workload
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.inputs import Note
 from antiphon.scheduler.limits import Limits
-from antiphon.scheduler.pages import PagePool
+from antiphon.scheduler.pages import PagePool, Prefix
 from antiphon.scheduler.session import Kind, Plan, Session
 from antiphon.scheduler.tasks import Work
 
@@ -108,6 +110,8 @@ class Options:
     read_aloud: bool = False  # the session is a speech model's, in this model's voice
     detection: Detection | None = None
     report_listening: bool = False
+    # Only benchmarks give this. The call takes and reads the pages of one this old, which hold nonsense.
+    age_seconds: float = 0.0
 
     @property
     def voice_name(self) -> str | None:
@@ -142,6 +146,12 @@ class Model(ABC):
     def plan(self, options: Options) -> Plan:
         """Prepares one session, on the caller's thread. It may load a voice, and may refuse."""
 
+    def workload(self) -> Workload:
+        """By default a frame model's, whose every stage but prefill runs once a frame."""
+        return Workload(
+            {stage: Duty(1 / FRAME_SECONDS) for stage in self.stages if stage.graphed and not stage.prefill}
+        )
+
     def revise(self, options: Options) -> Note:
         """For a model that `revises`: a note that gives an open session these options."""
         raise NotImplementedError
@@ -155,5 +165,14 @@ class Model(ABC):
         """For a model that clones: whether this is a voice that it loads itself, and not an audio file."""
         return False
 
-    def _plan(self, options: Options, converse: Callable[[Session], Work], pages: Mapping[PagePool, int]) -> Plan:
-        return Plan(converse, self.kind, self.input_rate, pages, options.seed, options.live, options.max_seconds)
+    def _plan(
+        self,
+        options: Options,
+        converse: Callable[[Session], Work],
+        pages: Mapping[PagePool, int],
+        kept: Mapping[PagePool, tuple[Hashable, int]] | None = None,
+    ) -> Plan:
+        """`kept` has the key and the length of each prompt that stays at the start of the session's pages for life."""
+        live = options.live
+        prefixes = {pool: Prefix(key, tokens, live) for pool, (key, tokens) in (kept or {}).items()}
+        return Plan(converse, self.kind, self.input_rate, pages, options.seed, live, options.max_seconds, prefixes)

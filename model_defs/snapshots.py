@@ -17,6 +17,7 @@ class Snapshots(Stage):
     """They are rows of the state itself, past the last slot. As a stage, it copies one row to another."""
 
     max_batch = 1  # the copy goes through a temporary as large as its rows
+    urgent = True
 
     def __init__(self, name: str, pool: PagePool, states: list[Tensor]) -> None:
         self.name = name

@@ -3,54 +3,87 @@
 import re
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
-from antiphon.profiling.plan import CARDS, Planner, stage_rows
+from antiphon.model_defs.memory import KvCache
+from antiphon.model_defs.model import Precision
+from antiphon.model_defs.registry import MODELS
+from antiphon.profiling.cards import CARDS
+from antiphon.profiling.memory_bound import FullSize
+from antiphon.profiling.plan import Planner, stage_rows
+from antiphon.profiling.simulation import simulate
+from antiphon.profiling.stage_costs import StageCosts
 from antiphon.profiling.tables import Row, markdown
 
-# The lengths of call that each model's tables show, in seconds. None is full length.
-LENGTHS: dict[str, tuple[int | None, ...]] = {
-    "personaplex": (30, None),
-    "moshi": (30, None),
-    "minicpm-o": (30, None),
-    "voicechat": (120, None),
-    "easymagpie": (30, None),
-    "cascade": (30, None),
-    "piper": (None,),
-}
+BF16, FP8, INT8, INT4 = Precision.BFLOAT16, Precision.FP8, KvCache.INT8, KvCache.INT4
 
 
-def tables(model: str) -> str:
-    """Its stages, for the first row of its bounds; and its bounds."""
-    planners = [Planner(model)]
-    if planners[0].loaded.memory.caches:
-        planners.insert(0, Planner(model, fp8=True))
-    bounds = [_bounds(planner, seconds) for seconds in LENGTHS[model] for planner in planners]
-    return markdown([*stage_rows(planners[0].report("h100", LENGTHS[model][0])), *bounds])
+class Case(NamedTuple):
+    model: str
+    seconds: int | None = 30  # None is full length
+    kv_cache: KvCache | None = None
+    precision: Precision = BF16
+    gpu: str = "h100"
+    measured: int | None = None  # calls, by `make gpu-check` on that card
 
 
-def _bounds(planner: Planner, seconds: int | None) -> Row:
-    reports = {gpu: planner.report(gpu, seconds) for gpu in CARDS}
-    first = reports["h100"]
-    row: Row = {
-        "Calls of": f"{seconds} s" if seconds else "Full length",
-        "Pages": "fp8" if planner.fp8 else "bf16" if first["page_bytes"] else "none",
-        "MiB of slot": first["slot_bytes"] / 2**20,
-        "MiB of pages": first["page_bytes"] / 2**20,
+CASES = (
+    Case("personaplex"),
+    Case("personaplex", 30, INT8, FP8),
+    Case("personaplex", None),
+    Case("personaplex", None, INT4, FP8),
+    Case("personaplex", None, INT8, FP8, "h200"),
+    Case("personaplex", None, INT8, FP8, "gb200"),
+    Case("moshi", 30, INT8, FP8),
+    Case("minicpm-o"),
+    Case("minicpm-o", 30, INT8),
+    Case("minicpm-o", 30, INT8, FP8),
+    Case("minicpm-o", None, INT8, FP8),
+    Case("minicpm-o", 30, INT8, FP8, "gb200"),
+    Case("voicechat", 120),
+    Case("voicechat", 120, INT8),
+    Case("voicechat", None, INT8),
+    Case("voicechat", 120, INT8, BF16, "gb200"),
+    Case("easymagpie"),
+    Case("cascade"),
+    Case("piper"),
+    Case("mimi"),
+)
+
+
+def calls_row(case: Case) -> Row:
+    loaded = FullSize(case.model, case.precision, case.kv_cache)
+    report = Planner(loaded).report(case.gpu, case.seconds)
+    simulated = simulate(StageCosts(loaded, CARDS[case.gpu]), case.seconds)
+    waits = (simulated[f"first_audio_{name}_ms"] for name in ("alone", "p50", "p99"))
+    return {
+        "Model": case.model,
+        "Card": case.gpu.upper(),
+        "Calls of": f"{case.seconds} s" if case.seconds else "Full length",
+        "Pages": case.kv_cache or (BF16 if report["page_bytes"] else "none"),
+        "Weights": case.precision,
+        "MiB a call": (report["slot_bytes"] + report["page_bytes"]) / 2**20,
+        "Bound": " / ".join(f"{bound:,}" for bound in report["upper_bounds"].values()),
+        "Simulated": simulated["calls"],
+        "Limited by": simulated["limited_by"],
+        "Simulated first audio, ms": " / ".join(f"{ms:,.0f}" for ms in waits),
+        "Measured": case.measured,
     }
-    for gpu, report in reports.items():
-        bounds = report["upper_bounds"].items()
-        row[gpu.upper()] = " / ".join(f"**{n:,}**" if name == report["binds"] else f"{n:,}" for name, n in bounds)
-    return row
 
 
-def refreshed(page: str, model: str) -> str:
-    """The page, with new tables between that model's two marks."""
-    opening, closing = f"<!-- {model} -->", f"<!-- /{model} -->"
+def stage_table(model: str) -> str:
+    return markdown(stage_rows(Planner(FullSize(model)).report("h100", 30)))
+
+
+def replaced(page: str, name: str, table: str) -> str:
+    """The page, with this table between the two marks of that name."""
+    opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
     before, _, after = re.split(f"{opening}|{closing}", page)
-    return f"{before}{opening}\n{tables(model)}\n{closing}{after}"
+    return f"{before}{opening}\n{table}\n{closing}{after}"
 
 
 if __name__ == "__main__":
     path = Path(sys.argv[1])
-    for name in LENGTHS:
-        path.write_text(refreshed(path.read_text(), name))
+    for name in MODELS:
+        path.write_text(replaced(path.read_text(), name, stage_table(name)))
+    path.write_text(replaced(path.read_text(), "calls", markdown(list(map(calls_row, CASES)))))

@@ -1,7 +1,8 @@
 """Places a benchmark's calls, so that it need not know whether the model is in this process or behind a URL."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -9,16 +10,18 @@ from contextlib import (
     contextmanager,
     suppress,
 )
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from antiphon._runtime import Runtime
 from antiphon.model_defs.model import Model
 from antiphon.model_defs.registry import MODELS
-from antiphon.scheduler.errors import Closed, Unsupported
+from antiphon.scheduler.errors import Closed, InvalidInput, Unsupported
 from antiphon.scheduler.events import Event, Samples
-from antiphon.scheduler.session import Kind
+from antiphon.scheduler.session import Kind, Plan
+
+Result = TypeVar("Result")
 
 
 class Call(NamedTuple):
@@ -33,11 +36,27 @@ class Dial:
     voice: Path | None = None
     seed: int = 0
     max_seconds: float | None = None  # lets a runtime reserve less. The wire has no such field
+    age_seconds: float = 0.0  # it starts with the context of a call this old. Nor has the wire this one
 
 
 class Dialer(ABC):
     def __init__(self, name: str, generated: bool) -> None:
         self.name, self.model, self.generated = name, model_named(name), generated
+        self.ages = False  # whether it takes `Dial.age_seconds`
+
+    def run(self, calls: Coroutine[Any, Any, Result]) -> Result:
+        """Runs the callers, on an event loop whose clock is the model's."""
+        return asyncio.run(calls)
+
+    def ending(self, length: float | None, probe: float) -> Dial:
+        """For calls whose `probe` seconds are the end of a call of `length`, so that they pay for a long context."""
+        if length is None:
+            return Dial()
+        if not self.ages:
+            raise Unsupported("contexts can be filled only in this process, and for a model that listens as it speaks")
+        if length < probe:
+            raise InvalidInput(f"a call of {length:g} s is shorter than the probe of {probe:g} s")
+        return Dial(max_seconds=length, age_seconds=length - probe)
 
     @abstractmethod
     def call(self, dial: Dial) -> AbstractAsyncContextManager[Call]:
@@ -52,6 +71,7 @@ class Local(Dialer):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime._name, runtime._generated)
         self.runtime = runtime
+        self.ages = runtime._model.workload().full_seconds is not None
 
     @asynccontextmanager
     async def call(self, dial: Dial) -> AsyncIterator[Call]:
@@ -61,7 +81,12 @@ class Local(Dialer):
                 if isinstance(piece, str):
                     session.commit()
 
-        async with await self.runtime.aopen(live=True, **vars(dial)) as session:
+        def plan() -> Plan:
+            settings = vars(dial).copy()
+            age = settings.pop("age_seconds")
+            return self.runtime._plan(replace(self.runtime._options(live=True, **settings), age_seconds=age))
+
+        async with self.runtime._start(await asyncio.to_thread(plan), dial.text) as session:
             if dial.text and self.model.kind is Kind.SPEECH:
                 session.commit()
             yield Call(send, session)

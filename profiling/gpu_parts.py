@@ -9,8 +9,23 @@ from pathlib import Path
 import torch
 
 from antiphon._devices import choose_device, describe
-from antiphon.profiling import graph_check, host_bench, kernel_bench, plan, policy_bench, profiler, targets, traces
+from antiphon.profiling import (
+    graph_check,
+    host_bench,
+    kernel_bench,
+    policy_bench,
+    profiler,
+    targets,
+    traces,
+    voice_bundle,
+)
+from antiphon.profiling.cards import CARDS
 from antiphon.profiling.gpu_check import CALL_PARTS, CODEC_PARTS, MODEL_PARTS, NOT_MEASURED
+from antiphon.profiling.measured_costs import read_costs
+from antiphon.profiling.memory_bound import FullSize
+from antiphon.profiling.plan import Planner
+from antiphon.profiling.simulation import simulate
+from antiphon.profiling.stage_costs import StageCosts
 from antiphon.profiling.tables import Row, markdown
 from antiphon.scheduler.errors import WeightsError
 
@@ -29,9 +44,17 @@ def run(part: str, root: Path, folder: Path) -> int:
         files = sorted(file for name in folders for file in (root / "tests" / name).glob("test_triton_*.py"))
         light = [] if cuda else ["-m", "not full"]
         sys.stdout.flush()
-        os.execv(sys.executable, [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short", *light, *map(str, files)])
+        os.execv(
+            sys.executable, [sys.executable, "-P", "-u", "-m", "pytest", "-q", "--tb=short", *light, *map(str, files)]
+        )
     if not cuda and part in (*CODEC_PARTS, "voice"):
         print(f"On a CPU, run `antiphon bench {part}`.")
+        return NOT_MEASURED
+    if part == "probe" or part in CALL_PARTS:
+        _live_calls(part, device, folder)
+        return 0
+    if part == "speech" and not (root / "build" / "voice").is_dir():
+        print("It needs build/voice, from `make gpu-bundle`.")
         return NOT_MEASURED
     if part == "flashinfer":
         os.environ["ANTIPHON_ATTENTION"] = "flashinfer"
@@ -40,27 +63,36 @@ def run(part: str, root: Path, folder: Path) -> int:
             return NOT_MEASURED
         part = "personaplex"
     try:
-        rows = _rows(part, device, folder)
+        rows = _rows(part, device, root, folder)
     except (ImportError, WeightsError) as error:
         if part != "voice":
             raise
         print(f"It needs real weights and the `bench` extra: {error}")
         return NOT_MEASURED
     print(markdown(rows))
-    if figures := [row for row in rows if "with bf16 pages" in row]:
+    if figures := [row for row in rows if "figure" in row]:
         (folder / f"{part}.json").write_text(json.dumps(figures))
     return int(not all(row.get("passed", True) for row in rows))
 
 
-def _rows(part: str, device: torch.device, folder: Path) -> list[Row]:
+def _live_calls(part: str, device: torch.device, folder: Path) -> None:
+    """Writes each probe as it ends. `probe` tries only the first target's own number of calls."""
+    name = CALL_PARTS[0] if part == "probe" else part
+    costs = folder / f"{name}.costs.json"
+    for target, probe in targets.live_calls(device, targets.CALLS[name], costs, search=part != "probe"):
+        print(markdown([probe]), "\n")
+        (folder / f"{part}.json").write_text(json.dumps([target]))
+    print(f"Each stage's costs are in {costs.name}, for `antiphon plan --costs`.")
+
+
+def _rows(part: str, device: torch.device, root: Path, folder: Path) -> list[Row]:
     cuda = device.type == "cuda"
     if part in ("graphs", *MODEL_PARTS):
-        model, runs = "cascade" if part == "graphs" else part, [("random", None), ("random", "fp8")] * cuda
+        model, runs = "cascade" if part == "graphs" else part, [("random", None), ("random", "int8")] * cuda
         return [row for how in [("tiny", None), *runs] for row in graph_check.run(device, model, *how)]
-    if part in CALL_PARTS:
-        target, probes = targets.live_calls(device, targets.CALLS[part])
-        return [target, *probes]
     match part:
+        case "speech":
+            return [voice_bundle.check(root / "build" / "voice", device, folder / "speech.wav")]
         case "first-audio":
             return [targets.first_audio(device, model) for model in targets.FIRST_AUDIO_MS]
         case "bench":
@@ -74,7 +106,7 @@ def _rows(part: str, device: torch.device, folder: Path) -> list[Row]:
             trace, outcome = profiler.run(load, folder / "profile", profiler.find_nsys(None))
             return traces.summary(trace, outcome["stages"])
         case "plan":
-            return [_bounds(calls) for calls in targets.CALLS.values()]
+            return [_planned(targets.CALLS[name], folder / f"{name}.costs.json", cuda) for name in CALL_PARTS]
         case "policy":
             return policy_bench.run(device, required=False)
         case "voice":
@@ -82,7 +114,13 @@ def _rows(part: str, device: torch.device, folder: Path) -> list[Row]:
     return list(import_module(f"antiphon.profiling.{part}_bench").run(device, required=False))
 
 
-def _bounds(calls: targets.Calls) -> Row:
-    report = plan.Planner(calls.model, fp8=True, context_tokens=None).report("h100", calls.seconds)
-    bounds = {f"H100's upper bound by {name}": bound for name, bound in report["upper_bounds"].items()}
-    return {"model": calls.model, "seconds": calls.seconds, "target": calls.target} | bounds
+def _planned(calls: targets.Calls, costs: Path, cuda: bool) -> Row:
+    """For an H100. The simulation takes the stage costs that this card has left, if it has."""
+    loaded = FullSize(calls.model, calls.precision, calls.kv_cache)
+    measured = read_costs(costs, loaded) if cuda and costs.exists() else []
+    bounds = Planner(loaded).report("h100", calls.seconds)["upper_bounds"]
+    return calls._asdict() | {
+        **{f"upper bound by {name}": bound for name, bound in bounds.items()},
+        "simulated": simulate(StageCosts(loaded, CARDS["h100"], measured), calls.seconds)["calls"],
+        "from costs": "measured" if measured else "counted",
+    }

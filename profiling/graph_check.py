@@ -97,7 +97,7 @@ def run(device: torch.device, model: str, weights: str, kv_cache: str | None = N
     return [
         {
             "model": model,
-            "weights": weights + ", fp8 pages" * bool(kv_cache),
+            "weights": f"{weights}, {kv_cache} pages" if kv_cache else weights,
             "stage": name,
             "steps": len(twice.errors[name]),
             "largest error": max(twice.errors[name], default=None),

@@ -3,8 +3,7 @@
 import asyncio
 import math
 import random
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count, cycle
 
@@ -25,6 +24,9 @@ BEAT_SECONDS = 0.2  # between the pieces from a turn model's microphone
 
 QUESTION = "Can you tell me something about elephants?"
 SENTENCE = "The quick brown fox jumps over the lazy dog, while seven small children watch from the old wooden fence."
+PERSONA = "You are agent {:06}. Reply in one short sentence."  # of 50 characters
+
+_personas = count()  # no two callers share one, in any probe, so that each prompt is read afresh
 
 
 @dataclass
@@ -72,16 +74,17 @@ class Caller:
         return isinstance(self.failure, AtCapacity)
 
 
-def crowd(dialer: Dialer, callers: int, seconds: float, max_seconds: float | None = None) -> list[Caller]:
-    """Each holds one call of `seconds`."""
+def crowd(dialer: Dialer, callers: int, seconds: float, dial: Dial | None = None) -> list[Caller]:
+    """Each holds one call of `seconds`, as `dial` has it, with a seed and a persona of its own."""
     dice, ramp = random.Random(callers), min(RAMP_SECONDS, seconds / 5)
     question = _question(dialer.model.input_rate, dialer.generated) if "detection" in dialer.model.settings else None
 
     async def one(seed: int) -> Caller:
         caller = Caller()
+        persona = PERSONA.format(next(_personas)) if "instructions" in dialer.model.settings else None
         await asyncio.sleep(ramp * (seed + dice.random()) / callers)
         try:
-            async with dialer.call(Dial(seed=seed, max_seconds=max_seconds)) as call:
+            async with dialer.call(replace(dial or Dial(), seed=seed, instructions=persona)) as call:
                 await _Conversation(dialer, call, caller, question).hold(seconds)
         except AntiphonError as error:
             caller.failure = error
@@ -90,7 +93,7 @@ def crowd(dialer: Dialer, callers: int, seconds: float, max_seconds: float | Non
     async def everyone() -> list[Caller]:
         return await asyncio.gather(*map(one, range(callers)))
 
-    return asyncio.run(everyone())
+    return dialer.run(everyone())
 
 
 class _Conversation:
@@ -104,34 +107,34 @@ class _Conversation:
     async def hold(self, seconds: float) -> None:
         async def hang_up() -> None:
             await asyncio.sleep(seconds)
-            deadline = time.perf_counter() + WAIT_SECONDS + len(self._unsaid) / self._rate
-            while not self._player.waits and time.perf_counter() < deadline:  # so that a short call is still answered
+            deadline = _now() + WAIT_SECONDS + len(self._unsaid) / self._rate
+            while not self._player.waits and _now() < deadline:  # so that a short call is still answered
                 await asyncio.sleep(FRAME_SECONDS)
 
         microphone = [] if self._kind is Kind.SPEECH else [self._microphone()]
         await until_first(self._listen(), hang_up(), *microphone)
-        self._player.settle(time.perf_counter())
+        self._player.settle(_now())
 
     async def _microphone(self) -> None:
         beat = FRAME_SECONDS if self._kind is Kind.FRAME else BEAT_SECONDS
-        size, started = round(beat * self._rate), time.perf_counter()
+        size, started = round(beat * self._rate), _now()
         room = _noise(self._rate, 2).reshape(-1, size) * (self._kind is Kind.FRAME)
         for number, piece in zip(count(), cycle(room)):
-            await asyncio.sleep(started + number * beat - time.perf_counter())
-            self._caller.late.append(max(0.0, time.perf_counter() - started - number * beat))
+            await asyncio.sleep(started + number * beat - _now())
+            self._caller.late.append(max(0.0, _now() - started - number * beat))
             if len(self._unsaid):
                 piece, self._unsaid = np.pad(self._unsaid[:size], (0, size))[:size], self._unsaid[size:]
                 if not len(self._unsaid):
-                    self._player.ask(time.perf_counter())
+                    self._player.ask(_now())
             await self._call.send(piece)
 
     async def _listen(self) -> None:
         await self._ask()
         async for event in self._call.events:
             if isinstance(event, Audio):
-                self._player.hear(time.perf_counter(), len(event.samples) / event.rate)
+                self._player.hear(_now(), len(event.samples) / event.rate)
             elif isinstance(event, ResponseEnd) and self._kind is not Kind.FRAME:
-                await asyncio.sleep(max(self._player.end() - time.perf_counter(), FRAME_SECONDS))
+                await asyncio.sleep(max(self._player.end() - _now(), FRAME_SECONDS))
                 await self._ask()
             elif isinstance(event, Done):
                 if event.error:
@@ -144,9 +147,13 @@ class _Conversation:
         if self._question is not None:
             self._unsaid = self._question
             return
-        self._player.ask(time.perf_counter())
+        self._player.ask(_now())
         if self._kind is not Kind.FRAME:
             await self._call.send(SENTENCE if self._kind is Kind.SPEECH else QUESTION)
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
 
 
 @cache

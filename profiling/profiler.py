@@ -20,7 +20,6 @@ from antiphon._runtime import Runtime
 from antiphon._tracing import nvtx_range, ranges_to
 from antiphon.profiling import traces
 from antiphon.profiling.dialers import Local
-from antiphon.profiling.filling import filled
 from antiphon.profiling.load import crowd
 from antiphon.scheduler.errors import AntiphonError, InvalidInput, Unsupported
 from antiphon.scheduler.limits import Limits
@@ -97,10 +96,11 @@ def _profiled(load: Load, folder: Path, by_torch: bool) -> dict[str, Any]:
         limits=limits,
     ) as runtime:
         dialer = Local(runtime)
+        dial = dialer.ending(load.call_seconds, load.seconds)
         crowd(dialer, 1, min(load.seconds, WARM_SECONDS))
         profiler = _torch_profiler(folder / TORCH_TRACE) if by_torch else nullcontext()
-        with filled(dialer, load.seconds, load.call_seconds), profiler, nvtx_range(traces.LOAD):
-            callers = crowd(dialer, load.sessions, load.seconds)
+        with profiler, nvtx_range(traces.LOAD):
+            callers = crowd(dialer, load.sessions, load.seconds, dial)
         if failure := next((caller.failure for caller in callers if caller.failure), None):
             raise failure
         return {

@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -18,13 +19,15 @@ import torch
 
 from antiphon._runner import cuda_capture
 from antiphon._runtime import NoiseWarning, Runtime
-from antiphon.model_defs.memory import Memory
+from antiphon._sizing import MOST_SESSIONS
+from antiphon.model_defs.memory import KvCache, Memory
 from antiphon.model_defs.mimi.codec import Mimi
 from antiphon.model_defs.mimi.config import TINY, Config
-from antiphon.model_defs.model import Options, computing_on
-from antiphon.profiling import capacity
+from antiphon.model_defs.model import Precision, computing_on
+from antiphon.profiling import capacity, simulation
 from antiphon.profiling.dialers import Local
 from antiphon.profiling.load import SENTENCE
+from antiphon.profiling.measured_costs import Stopwatch
 from antiphon.profiling.memory_bound import FullSize
 from antiphon.profiling.mimi_bench import fill_windows
 from antiphon.profiling.tables import Row
@@ -32,7 +35,6 @@ from antiphon.profiling.timing import Side, side_by_side
 from antiphon.scheduler.events import Audio
 from antiphon.scheduler.limits import Limits
 
-PROBE_SECONDS = 10
 HEADROOM = 1.25  # how far over its target the search goes
 CODEC_BATCH = 64
 
@@ -40,60 +42,65 @@ CODEC_BATCH = 64
 class Calls(NamedTuple):
     model: str
     seconds: int
+    kv_cache: KvCache
+    precision: Precision
     target: int
 
 
 CALLS = {
-    "personaplex-30s": Calls("personaplex", 30, 400),
-    "personaplex-full": Calls("personaplex", 240, 70),
-    "minicpm-o-30s": Calls("minicpm-o", 30, 100),
-    "minicpm-o-full": Calls("minicpm-o", 220, 40),
-    "voicechat-2min": Calls("voicechat", 120, 64),
-    "voicechat-full": Calls("voicechat", 640, 30),
+    "personaplex-30s": Calls("personaplex", 30, KvCache.INT8, Precision.FP8, 450),
+    "personaplex-full": Calls("personaplex", 240, KvCache.INT4, Precision.FP8, 140),
+    "minicpm-o-30s": Calls("minicpm-o", 30, KvCache.INT8, Precision.FP8, 128),
+    "minicpm-o-30s-bf16": Calls("minicpm-o", 30, KvCache.INT8, Precision.BFLOAT16, 100),
+    "minicpm-o-full": Calls("minicpm-o", 220, KvCache.INT8, Precision.BFLOAT16, 40),
+    "voicechat-2min": Calls("voicechat", 120, KvCache.INT8, Precision.BFLOAT16, 64),
+    "voicechat-full": Calls("voicechat", 640, KvCache.INT8, Precision.BFLOAT16, 30),
 }
-FIRST_AUDIO_MS = {"minicpm-o": 150, "easymagpie": 20}
+FIRST_AUDIO_MS = {"minicpm-o": 120, "easymagpie": 15}
 
 
-def live_calls(device: torch.device, calls: Calls) -> tuple[Row, list[Row]]:
-    """The target's row, and every probe."""
+def live_calls(device: torch.device, calls: Calls, costs: Path, search: bool) -> Iterator[tuple[Row, Row]]:
+    """After each probe, the target's row so far and that probe's. The stage costs so far are then in `costs`.
+
+    One caller goes first, for the small batches. Without `search`, only the target itself follows.
+    """
     cuda = device.type == "cuda"
-    seconds, length, start = (PROBE_SECONDS, calls.seconds, calls.target) if cuda else (1, 2, 1)
-    held, probes = [], []
-    for kv_cache in ("fp8", None):
-        _free_memory(device)
-        most = slots(calls, bool(kv_cache), torch.cuda.mem_get_info(device)[0]) if cuda else 2
-        with _runtime(calls.model, device, kv_cache, most) as runtime:
-            rows = capacity.run(Local(runtime), seconds, most, start, length)
-        del runtime
-        held.append(best["callers"] if (best := capacity.best(rows)) else 0)
-        probes += [{"pages": kv_cache or ("bf16" if cuda else "float32")} | row for row in rows]
-    figure = f"{calls.model}, live calls of {calls.seconds} s"
-    return _row(device, figure, calls.target, held[0], held[1], held[0] >= calls.target), probes
+    seconds, length, target = (simulation.PROBE_SECONDS, calls.seconds, calls.target) if cuda else (1, 2, 2)
+    _free_memory(device)
+    most = slots(calls, torch.cuda.mem_get_info(device)[0]) if cuda else 2
+    figure = f"{calls.model}, live calls of {calls.seconds} s, {calls.kv_cache} pages, {calls.precision} weights"
+    with _runtime(calls.model, device, most, calls.kv_cache, calls.precision) as runtime:
+        dialer, stopwatch = Local(runtime), Stopwatch(runtime)
+        dial, held = dialer.ending(length, seconds), 0
+        capacity.warm_up(dialer, seconds, dial)
+        stopwatch.write(costs)
+        for row in capacity.probes(dialer, seconds, most, target, dial, simulation.FIRST_AUDIO_MS):
+            stopwatch.write(costs)
+            held = max(held, row["callers"]) if row["holds"] else held
+            yield _row(device, figure, calls.target, held, held >= calls.target), row
+            if not search:
+                return
 
 
-def slots(calls: Calls, fp8: bool, card_bytes: int) -> int:
+def slots(calls: Calls, card_bytes: int) -> int:
     """Slots take memory from pages, so there are no more of them than could be used."""
-    loaded = FullSize(calls.model, fp8=fp8)
-    fit = loaded.most_calls(loaded.model.plan(Options(max_seconds=calls.seconds)).pages, card_bytes)
-    return max(1, min(fit, math.ceil(HEADROOM * calls.target)))
+    fit = FullSize(calls.model, calls.precision, calls.kv_cache).most_calls(calls.seconds, card_bytes)
+    return max(1, min(fit, MOST_SESSIONS, math.ceil(HEADROOM * calls.target)))
 
 
 def first_audio(device: torch.device, model: str) -> Row:
-    """From `open` with a sentence, on an idle and warm engine. The median of 9."""
-    medians = []
-    for kv_cache in ("fp8", None):
-        with _runtime(model, device, kv_cache, 1) as runtime:
-            medians.append(statistics.median([_first_audio_ms(runtime, seed) for seed in range(11)][2:]))
-        del runtime
+    """From `open` with a sentence, on an idle and warm engine with the default settings. The median of 9."""
+    with _runtime(model, device, 1) as runtime:
+        median = statistics.median([_first_audio_ms(runtime, seed) for seed in range(11)][2:])
     target = FIRST_AUDIO_MS[model]
-    return _row(device, f"{model}, text to first audio, ms", target, medians[0], medians[1], medians[0] <= target)
+    return _row(device, f"{model}, text to first audio, ms", target, median, median <= target)
 
 
 def sampling(device: torch.device, kernel_rows: list[Row]) -> Row:
     """The worst of the kernel benchmark's cases."""
     ratios = [row["ratio"] for row in kernel_rows if row["peer"] == "flashinfer" and row["name"].startswith("sample")]
     ratio = min(ratios) if ratios and None not in ratios else None
-    return _row(device, "sampling at batch 128, times FlashInfer's speed", 3, ratio, "", ratio and ratio >= 3)
+    return _row(device, "sampling at batch 128, times FlashInfer's speed", 3, ratio, ratio and ratio >= 3)
 
 
 def codec_decoding(device: torch.device) -> Row:
@@ -114,21 +121,24 @@ def codec_decoding(device: torch.device) -> Row:
                     stack.enter_context(mock.patch.object(module, "use_triton", return_value=False))
             plain = side()
         ratio = side_by_side([side(), plain], 3, 21)["ratio"]
-    return _row(device, "codec decoding at batch 64, times torch's speed", 2, ratio, "", ratio >= 2)
+    return _row(device, "codec decoding at batch 64, times torch's speed", 2, ratio, ratio >= 2)
 
 
-def _row(device: torch.device, figure: str, target: int, result: object, beside: object, met: bool | None) -> Row:
-    figures = {"result": result, "with bf16 pages": beside, "met": met}
+def _row(device: torch.device, figure: str, target: int, result: object, met: bool | None) -> Row:
+    figures = {"result": result, "met": met}
     return {"figure": figure, "target": target} | (figures if device.type == "cuda" else dict.fromkeys(figures))
 
 
 @contextmanager
-def _runtime(model: str, device: torch.device, kv_cache: str | None, sessions: int) -> Iterator[Runtime]:
+def _runtime(
+    model: str, device: torch.device, sessions: int, kv_cache: str | None = None, precision: str | None = None
+) -> Iterator[Runtime]:
     _free_memory(device)
+    weights, precision = ("random", precision) if device.type == "cuda" else ("tiny", None)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", NoiseWarning)
-        weights, limits = "random" if device.type == "cuda" else "tiny", Limits(sessions=sessions)
-        runtime = Runtime(model, weights=weights, device=device, kv_cache=kv_cache, limits=limits)
+        limits = Limits(sessions=sessions)
+        runtime = Runtime(model, weights=weights, device=device, precision=precision, kv_cache=kv_cache, limits=limits)
     with runtime:
         yield runtime
 

@@ -48,13 +48,16 @@ class _Flight(NamedTuple):
 class Engine:
     """`lock` guards the scheduler and its sessions. It is never held while a stage runs."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, memory: Memory) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, memory: Memory, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.memory = memory
         self.lock = threading.Lock()
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self.observe: Callable[[str, int, float], object] | None = None  # each step: its stage, rows and seconds
+        self._clock = clock
         self._on_finish: dict[Session, Callable[[], None]] = {}
         self._flight: _Flight | None = None
         self._stopping = False
@@ -115,12 +118,12 @@ class Engine:
         if not self._flight and self.scheduler.lookahead:  # so that the device works while these rows are delivered
             self._flight = self._launch_next(previous, landed=True)
         with self.lock:
-            self.scheduler.complete(previous.wave, rows, time.monotonic())
+            self.scheduler.complete(previous.wave, rows, self._clock())
         return True
 
     def _launch_next(self, previous: _Flight | None, landed: bool = False) -> _Flight | None:
         with self.lock:
-            wave = self.scheduler.next_wave(time.monotonic(), previous.wave if previous else None, landed)
+            wave = self.scheduler.next_wave(self._clock(), previous.wave if previous else None, landed)
             fresh = self.scheduler.fresh
             if wave:
                 self.scheduler.fresh = {}
@@ -174,7 +177,7 @@ class Engine:
             for session in self.scheduler.sessions:
                 session.end(reason, failure)
                 self.scheduler.touch(session)
-            self.scheduler.next_wave(time.monotonic())
+            self.scheduler.next_wave(self._clock())
         self._announce()
         atexit.unregister(self.close)
 
@@ -182,7 +185,7 @@ class Engine:
         seconds = 0.0
         if wait:
             with self.lock:
-                seconds = max(BREATH_SECONDS, self.scheduler.wake_at() - time.monotonic())
+                seconds = max(BREATH_SECONDS, self.scheduler.wake_at() - self._clock())
         with suppress(Empty):
             while True:
                 if abandoned := self._mail.get(timeout=None if seconds == math.inf else seconds):

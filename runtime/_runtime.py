@@ -36,7 +36,7 @@ from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Clip, Options, Setup, computing_on
 from antiphon.model_defs.registry import MODELS
 from antiphon.scheduler.errors import InvalidInput, Unsupported
-from antiphon.scheduler.limits import Limits
+from antiphon.scheduler.limits import CARD_PACE, CPU_PACE, Limits
 from antiphon.scheduler.scheduler import Scheduler
 from antiphon.scheduler.session import Plan
 
@@ -109,7 +109,8 @@ class Runtime:
                 keep_freed_memory()
                 dismiss_workers()
         # A CPU runs a step to its end before launch returns, so there a lookahead could only waste one.
-        self._engine = Engine(Scheduler(self._limits, lookahead=cuda), runner, memory)
+        scheduler = Scheduler(self._limits, lookahead=cuda, pace=CARD_PACE if cuda else CPU_PACE)
+        self._engine = Engine(scheduler, runner, memory)
         self._engine.start()
         weakref.finalize(self, self._engine.stop).atexit = False
 

@@ -2,10 +2,21 @@
 
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
+from typing import NamedTuple
 
 from antiphon.scheduler.errors import InvalidInput
 
 _LEAST = {"output_events": 16, "output_bytes": 4096, "context_tokens": 64}
+
+
+class Pace(NamedTuple):
+    """The scheduler's times, which follow from how long the device takes over a step."""
+
+    first_audio_seconds: float  # a response that has not begun ranks with one that has this much left to play
+    prefill_seconds: float  # the longest run of prefill waves while live frames wait; the least gap in a cohort
+
+
+CPU_PACE, CARD_PACE = Pace(1.0, 0.0), Pace(0.2, 0.02)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from antiphon.scheduler.errors import ContextFull
 
@@ -12,6 +13,14 @@ CACHED_PREFIXES = 32
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+class Prefix(NamedTuple):
+    """A prompt that stays at the start of a session's pages for life. Equal ones reserve their full pages once."""
+
+    key: Hashable
+    tokens: int
+    live: bool  # live sessions do not wait for others to read a prompt, so each kind may have its own copy
 
 
 class PagePool:
@@ -27,11 +36,16 @@ class PagePool:
         self._holders: Counter[int] = Counter()  # sessions
         self._cachers: Counter[int] = Counter()  # prefixes
         self._prefixes: dict[Hashable, tuple[list[int], int]] = {}  # pages and tokens, least recently used first
+        self._keepers: dict[Prefix, list[PageTable]] = {}
 
     @property
     def free(self) -> int:
         """Pages that no session holds. A cached prefix gives way as soon as its pages are needed."""
         return self.size - len(self._holders)
+
+    def unshared(self, pages: int, prefix: Prefix | None) -> int:
+        """Of a session's `pages`, those that no other session has reserved for the same prefix."""
+        return pages - prefix.tokens // PAGE_TOKENS if prefix and prefix in self._keepers else pages
 
     def extend(self, count: int) -> None:
         self._unused[:0] = range(self.size + count, self.size, -1)
@@ -60,12 +74,16 @@ class PagePool:
 class PageTable:
     """One session's pages in one pool. Its reservation means that growing never finds the pool empty."""
 
-    def __init__(self, pool: PagePool, slot: int, reserved: int) -> None:
+    def __init__(self, pool: PagePool, slot: int, reserved: int, prefix: Prefix | None = None) -> None:
         self.pages: list[int] = []
         self.most_tokens = reserved * PAGE_TOKENS
         self._pool = pool
         self._slot = slot
-        pool.reserved += reserved
+        self._prefix = prefix
+        self._holds_prefix = False
+        pool.reserved += pool.unshared(reserved, prefix)
+        if prefix:
+            pool._keepers.setdefault(prefix, []).append(self)
 
     def grow(self, tokens: int) -> None:
         if tokens > self.most_tokens:
@@ -92,7 +110,7 @@ class PageTable:
 
     def share(self, key: Hashable, tokens: int) -> None:
         """Offers this table, which holds exactly `tokens`, to later sessions."""
-        pool = self._pool
+        pool, self._holds_prefix = self._pool, True
         if key not in pool._prefixes:
             pool._prefixes[key] = (list(self.pages), tokens)
             pool._cachers.update(self.pages)
@@ -101,11 +119,18 @@ class PageTable:
             self.trim(tokens)
 
     def adopt(self, key: Hashable) -> bool:
-        """Starts this empty table from a shared prefix, if there is one."""
-        pool = self._pool
-        if key not in pool._prefixes or pool._prefixes[key][1] > self.most_tokens:
+        """Starts this empty table from a shared prefix, if there is one.
+
+        A prefix that it has reserved with other sessions comes from one of them, as the cache may have lost it.
+        """
+        pool, prefix = self._pool, self._prefix
+        if prefix and (keeper := next((table for table in pool._keepers[prefix] if table._holds_prefix), None)):
+            pages, tokens = keeper.pages[: pages_for(prefix.tokens)], prefix.tokens
+        elif key in pool._prefixes and pool._prefixes[key][1] <= self.most_tokens:
+            pages, tokens = pool._prefixes[key] = pool._prefixes.pop(key)
+        else:
             return False
-        pages, tokens = pool._prefixes[key] = pool._prefixes.pop(key)
+        self._holds_prefix = True
         pool._holders.update(pages)
         for page in pages:
             self._append(page)
@@ -114,7 +139,12 @@ class PageTable:
 
     def release(self) -> None:
         self.trim(0)
-        self._pool.reserved -= pages_for(self.most_tokens)
+        pool, prefix = self._pool, self._prefix
+        if prefix:
+            pool._keepers[prefix].remove(self)
+            if not pool._keepers[prefix]:
+                del pool._keepers[prefix]
+        pool.reserved -= pool.unshared(pages_for(self.most_tokens), prefix)
 
     def _append(self, page: int) -> None:
         self._pool.edits[self._slot, len(self.pages)] = page

@@ -9,26 +9,23 @@ from typing import Any
 
 from antiphon.scheduler.errors import AntiphonError, AtCapacity, FellBehind, ModelError
 from antiphon.scheduler.events import Done, Reason
-from antiphon.scheduler.limits import Limits
+from antiphon.scheduler.limits import CPU_PACE, Limits, Pace
 from antiphon.scheduler.pages import SCRATCH
-from antiphon.scheduler.session import Kind, Plan, Session, Turns
+from antiphon.scheduler.session import Plan, Session, Turns
 from antiphon.scheduler.tasks import Alarm, Call, Repeat, Task
-from antiphon.scheduler.waves import Waves
+from antiphon.scheduler.waves import Waves, is_live_frame
 
 LAG_CHECK_SECONDS = 0.25
 
 _nesting = attrgetter("depth")
 
 
-def _paced(call: Call) -> bool:
-    session = call.task.session
-    return session.live and session.kind is Kind.FRAME and not call.stage.prefill
-
-
 class Scheduler:
     """Drive it with `wave = next_wave(now)`, run that, then `complete(wave, rows, now)`."""
 
-    def __init__(self, limits: Limits, *, lookahead: bool = False) -> None:
+    def __init__(
+        self, limits: Limits, *, lookahead: bool = False, pace: Pace = CPU_PACE, order: type[Waves] = Waves
+    ) -> None:
         assert limits.sessions
         self.limits = limits
         self.sessions: set[Session] = set()
@@ -37,7 +34,8 @@ class Scheduler:
         self.fresh: dict[int, int] = {}  # slot -> seed, for slots to be reset before the next launch
         self.finished: list[Session] = []  # for the driver to take and announce
         self.lookahead = lookahead
-        self._waves = Waves(limits.prefill_tokens)
+        self._pace = pace
+        self._waves = order(limits.prefill_tokens, pace.prefill_seconds)
         self._touched: dict[Session, None] = {}
         self._yielded: list[Task] = []  # they go on at the next step
         self._alarms: list[tuple[float, int, Session]] = []  # a heap; one that is no longer awaited rings harmlessly
@@ -55,10 +53,11 @@ class Scheduler:
     def open(self, plan: Plan) -> Session:
         """Reserves a slot, pages and, for a live session, a share of the tick; or refuses."""
         self.check_room(plan.live)
-        for pool, pages in plan.pages.items():
+        for pool, needed in plan.pages.items():
+            pages = pool.unshared(needed, plan.prefixes.get(pool))
             if pages > (left := pool.size - pool.reserved):
                 raise AtCapacity(f"the {pool.name} has {left} pages left and the session needs {pages} (limit: pages)")
-        session = Session(plan, self.free_slots.pop(), self.limits, Turns(self._turns, self.touch))
+        session = Session(plan, self.free_slots.pop(), self.limits, Turns(self._turns, self.touch), self._pace)
         self.sessions.add(session)
         if plan.live:
             self.live.add(session)
@@ -86,10 +85,10 @@ class Scheduler:
         """
         self._advance(now)
         if in_flight and not (
-            self.lookahead and (isinstance(in_flight[0], Repeat) or (landed and _paced(in_flight[0])))
+            self.lookahead and (isinstance(in_flight[0], Repeat) or (landed and is_live_frame(in_flight[0])))
         ):
             return []
-        wave = self._waves.take(in_flight[0].stage if in_flight else None)
+        wave = self._waves.take(now, in_flight[0].stage if in_flight else None)
         if wave and isinstance(wave[0], Repeat):
             for call in wave:
                 assert isinstance(call, Repeat)

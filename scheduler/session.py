@@ -15,12 +15,11 @@ from numpy import ndarray
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.scheduler.events import Audio, Done, Event, Heard, Listened, Reason, ResponseEnd, Samples, Text, ToolCall
 from antiphon.scheduler.inputs import InputQueue, Piece, Request
-from antiphon.scheduler.limits import Limits
+from antiphon.scheduler.limits import Limits, Pace
 from antiphon.scheduler.outputs import OutputBuffer
-from antiphon.scheduler.pages import PagePool, PageTable
+from antiphon.scheduler.pages import PagePool, PageTable, Prefix
 from antiphon.scheduler.tasks import Alarm, Call, Condition, Repeat, Schedulable, Task, Work
 
-FIRST_AUDIO_SECONDS = 1.0  # a response that has not begun ranks with one that has this much left to play
 HOST_CHARACTERS = 1024
 _EPSILON = 1e-7  # seconds: more than rounding, and less than a sample
 
@@ -42,6 +41,7 @@ class Plan:
     seed: int = 0
     live: bool = False
     max_seconds: float | None = None
+    prefixes: Mapping[PagePool, Prefix] = field(default_factory=dict)  # each must be read through `Session.prompt`
 
 
 class Turns(NamedTuple):
@@ -52,11 +52,11 @@ class Turns(NamedTuple):
 
 
 class Session:
-    def __init__(self, plan: Plan, slot: int, limits: Limits, turns: Turns) -> None:
+    def __init__(self, plan: Plan, slot: int, limits: Limits, turns: Turns, pace: Pace) -> None:
         self.kind = plan.kind
         self.live = plan.live
         self.slot = slot
-        self.pages = {pool: PageTable(pool, slot, count) for pool, count in plan.pages.items()}
+        self.pages = {pool: PageTable(pool, slot, n, plan.prefixes.get(pool)) for pool, n in plan.pages.items()}
         self.input = InputQueue(limits, plan.input_rate)
         self.output = OutputBuffer(limits)
         self.played_seconds: float | None = None  # None until the caller reports it
@@ -65,13 +65,14 @@ class Session:
         self.done: Done | None = None
         self.now = 0.0
         self.deadline = 0.0  # when its playback needs more audio
+        self.dry_at = 0.0  # when the audio that it has generated will have been played
         self.paused = 0  # tasks that wait for room in its output buffer
         self.stalled_samples = 0  # taken in while paused, since the caller last read
         self.tool_calls: set[str] = set()  # that have had no reply
         self.reading: Request | None = None  # what the event that was read last answers
         self.parked: dict[Task, Condition] = {}
         self._turns = turns
-        self._dry_at = 0.0
+        self._first_audio_seconds = pace.first_audio_seconds
         self._max_seconds = plan.max_seconds or math.inf
         self._received_samples = 0
         self._spent = 0
@@ -136,7 +137,7 @@ class Session:
 
     def drop(self, request: Request) -> None:
         request.cancelled = True
-        self._dry_at = 0.0
+        self.dry_at = 0.0
         self.output.drop(request)
         if self.kind is Kind.SPEECH:  # a turn's words stay: they are part of the conversation
             self.input.discard(request)
@@ -229,7 +230,7 @@ class Session:
 
     async def respond(self, request: Request, work: Work) -> None:
         """Runs `work`, which returns a Reason, as the response that cancel and barge-in stop."""
-        self.deadline = max(self._dry_at, self.now + FIRST_AUDIO_SECONDS)
+        self.deadline = max(self.dry_at, self.now + self._first_audio_seconds)
         task = self.spawn(work)
         task.request = request
         await self.until(lambda: task.done or request.cancelled)
@@ -242,7 +243,7 @@ class Session:
 
     async def accompany(self, request: Request, work: Work) -> None:
         """`respond` for frame models. A cancel ends the response and begins another, and `work` goes on."""
-        self.deadline = max(self._dry_at, self.now)
+        self.deadline = max(self.dry_at, self.now)
         task = self.spawn(work)
         task.request = request
         while True:
@@ -298,7 +299,7 @@ class Session:
                 await self._room_for(4 * count)
             output.push(Audio(samples, rate), self.running.request, 4 * count)
             output.generated_seconds += seconds
-            self.deadline = self._dry_at = (self._dry_at if self._dry_at > self.now else self.now) + seconds
+            self.deadline = self.dry_at = (self.dry_at if self.dry_at > self.now else self.now) + seconds
 
     async def _room_for(self, size: int) -> None:
         try:

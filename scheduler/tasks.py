@@ -19,7 +19,9 @@ class Schedulable(Protocol):
     """What the scheduler knows of a stage."""
 
     max_batch: int
-    prefill: bool  # long, eager work, which is given a budget per tick
+    prefill: bool  # long work, which is given a budget per tick
+    urgent: bool  # due at once, whatever its session's deadline
+    phase: int | None  # its place, from 0, among stages that calls move through as a cohort
     rows_per_token: int
     packed: bool  # its calls' first inputs are joined end to end, so they may differ in length
 

@@ -1,10 +1,12 @@
 """Who runs next: the stage that the most urgent call waits on, for everyone who waits on it."""
 
+import math
 from collections import defaultdict
 from heapq import heappop, heappush
 
 from numpy import ndarray
 
+from antiphon.scheduler.session import Kind
 from antiphon.scheduler.tasks import Call
 
 NO_DEADLINE = 1e9  # added to the time of a call that is not live: those run after all live calls, oldest first
@@ -12,32 +14,36 @@ NO_DEADLINE = 1e9  # added to the time of a call that is not live: those run aft
 _Lane = list[tuple[float, int, Call]]  # a heap, by due time and then by arrival
 
 
+def is_live_frame(call: Call) -> bool:
+    session = call.task.session
+    return session.live and session.kind is Kind.FRAME and not call.stage.prefill
+
+
 class Waves:
     """Calls wait in lanes. Those in one lane have the same stage and shape, so they can share a batch."""
 
-    def __init__(self, prefill_tokens: int) -> None:
+    def __init__(self, prefill_tokens: int, prefill_seconds: float) -> None:
         self._lanes: defaultdict[object, _Lane] = defaultdict(list)
         self._arrivals = 0
-        self._prefill_tokens = prefill_tokens
+        self._prefill_tokens, self._prefill_seconds = prefill_tokens, prefill_seconds
         self._owed: set[object] = set()  # live lanes that get their step before any more prefill
+        self._owed_since = -math.inf
+        self._overtaken = False  # the present cohort has already waited for a newcomer
 
     def add(self, call: Call, now: float) -> None:
-        stage, inputs, task = call.stage, call.inputs, call.task
-        due = now  # for listening, or barge-in would wait behind the answer that it interrupts
-        if not task.session.live:
-            due += NO_DEADLINE
-        elif task.request:
-            due = task.session.deadline
+        stage, inputs = call.stage, call.inputs
         key = (stage, inputs[0].shape) if inputs and type(inputs[0]) is ndarray and not stage.packed else stage
         self._arrivals += 1
         call.queued = True
-        heappush(self._lanes[key], (due, self._arrivals, call))
+        heappush(self._lanes[key], (self._due(call, now), self._arrivals, call))
 
-    def take(self, only: object = None) -> list[Call]:
+    def take(self, now: float, only: object = None) -> list[Call]:
         """The next wave, most urgent first. With `only`, nothing unless that stage is next."""
-        heads = self._heads()
+        everyone = self._heads()
+        heads = self._not_held(everyone, now)
         self._owed &= heads.keys()
-        ready = [key for key, head in heads.items() if not (self._owed and head.stage.prefill)]
+        may_prefill = self._may_prefill(heads, now)
+        ready = [key for key, head in heads.items() if may_prefill or not head.stage.prefill]
         if not ready:
             return []
         key = min(ready, key=lambda key: self._lanes[key][0])
@@ -45,7 +51,10 @@ class Waves:
         if only is not None and stage is not only:
             return []
         self._owed.discard(key)
+        if stage.phase == 0:
+            self._overtaken = any(head.stage.phase and head.task.session.live for head in everyone.values())
         if stage.prefill:
+            self._owed_since = self._owed_since if self._owed else now
             self._owed = {key for key, head in heads.items() if head.task.session.live and not head.stage.prefill}
         entries = [entry for entry in _pop(lane, stage.max_batch) if entry[2].queued]
         while stage.prefill and len(entries) > 1 and _tokens(entries) > self._prefill_tokens:
@@ -54,6 +63,41 @@ class Waves:
         for call in wave:
             call.queued = False
         return wave
+
+    def _due(self, call: Call, now: float) -> float:
+        session = call.task.session
+        if not session.live:
+            return now + NO_DEADLINE
+        if call.stage.phase is not None:
+            return max(now, session.dry_at)
+        if call.task.request and not call.stage.urgent:
+            return session.deadline
+        return now  # for listening, or barge-in would wait behind the answer that it interrupts
+
+    def _may_prefill(self, heads: dict[object, Call], now: float) -> bool:
+        """A frame is one step, so it can wait for several prefill waves. A cohort has too many for each to wait."""
+        if now < self._owed_since + self._prefill_seconds:
+            cohort = any(head.stage.phase is not None and head.task.session.live for head in heads.values())
+            return not cohort and all(is_live_frame(heads[key]) for key in self._owed)
+        return not self._owed
+
+    def _not_held(self, heads: dict[object, Call], now: float) -> dict[object, Call]:
+        """Leaves one lane of each cohort: there is one for live calls, and one for the others."""
+        free = {key: head for key, head in heads.items() if head.stage.phase is None}
+        for live in (True, False):
+            if cohort := {k: head for k, head in heads.items() if k not in free and head.task.session.live is live}:
+                key = self._next_of(cohort, now)
+                free[key] = heads[key]
+        return free
+
+    def _next_of(self, cohort: dict[object, Call], now: float) -> object:
+        """Its earliest phase, so that no call runs ahead. Calls at phase 0 wait, and become the next cohort.
+
+        But one with nothing playing need not wait for calls that all have audio in hand. They wait for it, once.
+        """
+        silent = {head.stage.phase for key, head in cohort.items() if self._lanes[key][0][0] <= now}
+        entry = 0 if silent == {0} and not self._overtaken else math.inf
+        return min(cohort, key=lambda key: (cohort[key].stage.phase or entry, self._lanes[key][0]))
 
     def _heads(self) -> dict[object, Call]:
         """The most urgent call of each lane. Withdrawn calls are left in place until they come to the top."""

@@ -40,13 +40,13 @@ class Ear(Stage):
         generation: dict[str, Any] = {}
         if source in GENERATED:
             config, loaders = TINY if source == "tiny" else BASE, None
-            self._tokenizer = byte_tokenizer([_END, *_PROMPT])
+            self.tokenizer = byte_tokenizer([_END, *_PROMPT])
         else:
             checkpoint = Checkpoint(source)
             with reading(source):
                 config = WhisperConfig.from_json(checkpoint.json("config.json"))
                 generation, loaders = checkpoint.json("generation_config.json"), checkpoint_loaders(checkpoint)
-                self._tokenizer = load_tokenizer(checkpoint)
+                self.tokenizer = load_tokenizer(checkpoint)
         weights = Weights(source, loaders, setup.device, setup.precision)
         self._mel = whisper.LogMel(config.mels, setup.device)
         self._encoder = whisper.Encoder(config, weights / "model.encoder")
@@ -54,13 +54,13 @@ class Ear(Stage):
         weights.finish("proj_out.weight")
 
         prompt = _PROMPT if generation.get("is_multilingual", True) else (_PROMPT[0], _PROMPT[-1])
-        self._prompt = upload([self._tokenizer.token_to_id(token) for token in prompt], setup.device)
-        self._end: int = self._tokenizer.token_to_id(_END)
+        self._prompt = upload([self.tokenizer.token_to_id(token) for token in prompt], setup.device)
+        self.end: int = self.tokenizer.token_to_id(_END)
         self._most_tokens = config.positions // 2
-        banned = [*(generation.get("suppress_tokens") or ()), *range(self._end + 1, config.vocabulary)]
+        banned = [*(generation.get("suppress_tokens") or ()), *range(self.end + 1, config.vocabulary)]
         never_first = [*banned, *(generation.get("begin_suppress_tokens") or ())]
         stops, mask, self._first_mask = (
-            token_mask(config.vocabulary, tokens, setup.device) for tokens in ([self._end], banned, never_first)
+            token_mask(config.vocabulary, tokens, setup.device) for tokens in ([self.end], banned, never_first)
         )
         self._sampler = Sampler(setup.memory, "ear", stops, mask)
         self.step = self._sampler.step(self._decoder)
@@ -84,7 +84,7 @@ class Ear(Stage):
         tokens = await self._decode(s, samples, frames, cap)
         if frames < FRAMES and (len(tokens) == cap or _starts_over(tokens)):
             tokens = await self._decode(s, samples, FRAMES, cap)
-        text: str = self._tokenizer.decode(tokens)
+        text: str = self.tokenizer.decode(tokens)
         return text.strip()
 
     async def _decode(self, s: Session, samples: Samples, frames: int, cap: int) -> list[int]:
@@ -92,7 +92,7 @@ class Ear(Stage):
         text.grow(len(self._prompt) + cap)
         audio.grow(frames)
         window = np.pad(samples, (0, frames * FRAME_SAMPLES - len(samples))).reshape(frames, FRAME_SAMPLES)
-        tokens = [token async for token in s.repeat(self.step, await s.call(self, window, cap)) if token != self._end]
+        tokens = [token async for token in s.repeat(self.step, await s.call(self, window, cap)) if token != self.end]
         text.trim(0)
         audio.trim(0)
         return tokens

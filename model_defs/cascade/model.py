@@ -12,6 +12,7 @@ from antiphon.model_defs.cascade.chat import Brief, Chat, Exchange
 from antiphon.model_defs.cascade.ear import Ear
 from antiphon.model_defs.cascade.listener import Listener, Retune
 from antiphon.model_defs.cascade.thinker import Thinker
+from antiphon.model_defs.cascade.workload import workload
 from antiphon.model_defs.checkpoint import GENERATED
 from antiphon.model_defs.model import Model, Options, Setup
 from antiphon.model_defs.notes import Aside, EndSpeech, Said
@@ -22,6 +23,7 @@ from antiphon.model_defs.piper.voice import Speaker, Voice
 from antiphon.model_defs.sampler import Sampling
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.vad import VoiceActivity
+from antiphon.model_defs.workload import Workload
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Reason, Text
 from antiphon.scheduler.pages import pages_for
@@ -76,6 +78,9 @@ class Cascade(Model):
         first = self.revise(options)
         pages = {self.thinker.kv.pool: pages_for(first.brief.context_tokens), **self.ear.pages}
         return self._plan(options, partial(self._converse, first), pages)
+
+    def workload(self) -> Workload:
+        return workload(self.vad, self.ear, self.thinker, self.voices.get(None))
 
     def revise(self, options: Options) -> _Revision:
         instructions = INSTRUCTIONS if options.instructions is None else options.instructions.strip()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
-from antiphon.model_defs.easymagpie.codec import Codec
+from antiphon.model_defs.easymagpie.codec import CHUNK_SIZES, Codec
 from antiphon.model_defs.easymagpie.config import LIKELY, TINY, Config
 from antiphon.model_defs.easymagpie.reading import LONGEST_UTTERANCE, Parts, Reading
 from antiphon.model_defs.easymagpie.talker import Talker
@@ -22,6 +22,7 @@ from antiphon.model_defs.sampler import Sampling
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.text import byte_tokenizer, load_tokenizer, plain_tokenizer
 from antiphon.model_defs.weights import Weights, checkpoint_loaders
+from antiphon.model_defs.workload import Duty, Workload
 from antiphon.scheduler.errors import ContextFull, WeightsError
 from antiphon.scheduler.pages import pages_for
 from antiphon.scheduler.session import Kind, Plan, Session
@@ -87,6 +88,17 @@ class EasyMagpie(Model):
         settings = np.array(options.sampling(SAMPLING), np.float32)
         converse = partial(self._converse, voice, settings, options.chunk_frames or CHUNK_FRAMES)
         return self._plan(options, converse, {self.parts.talker.lead.backbone.kv.pool: pages_for(context)})
+
+    def workload(self) -> Workload:
+        """Its speech ends as soon as it may. A generated tokenizer makes a token of each byte, which is as long."""
+        c, talker, codec = self.parts.config, self.parts.talker, self.parts.codec
+
+        def step(slot: int, tokens: object, position: int, drawn: int, may_end: int, settings: object) -> object:
+            return np.zeros(c.phonemes.stack, np.int64), np.full(c.columns, c.audio_eos if may_end else 0)
+
+        frames = codec.rate / codec.hop
+        chunks = Duty(frames / CHUNK_FRAMES, CHUNK_SIZES.index(CHUNK_FRAMES))
+        return Workload({talker.lead: Duty(0), talker: Duty(frames / c.stack), codec: chunks}, {talker: step})
 
     async def _converse(self, voice: Voice, settings: NDArray[np.float32], cadence: int, s: Session) -> None:
         while request := await s.request():

@@ -13,7 +13,7 @@ from antiphon.model_defs.easymagpie.config import Config
 from antiphon.model_defs.easymagpie.talker import ABSENT, Talker
 from antiphon.model_defs.easymagpie.voices import Voice
 from antiphon.model_defs.easymagpie.words import MOST_CHARACTERS, Word, Words
-from antiphon.model_defs.prefill import Prefill
+from antiphon.model_defs.prefill import EMBEDDING, Prefill
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.inputs import Request
 from antiphon.scheduler.session import Session
@@ -96,6 +96,9 @@ class Reading:
         s, c, talker, utterance = self._s, self._parts.config, self._parts.talker, self._utterance
         assert utterance
         position = len(self._voice.tokens) + utterance.step
+        if utterance.step < utterance.opening_steps:
+            await self._open(utterance, token)
+            return
         s.pages[talker.lead.backbone.kv.pool].grow(position + 1)
         if utterance.step < c.speech_delay:
             utterance.advance(await s.call(talker.lead, utterance.inputs(token), position), None)
@@ -107,6 +110,15 @@ class Reading:
         while len(self._frames) >= self._due:
             await self._decode(self._due)
             self._due = next(self._chunks)
+
+    async def _open(self, utterance: "_Utterance", token: int) -> None:
+        """No output of the opening steps is fed back, so they are read together, as a prompt."""
+        c, tokens = self._parts.config, utterance.opening
+        tokens.append(EMBEDDING if token == ABSENT else token)
+        utterance.step += 1
+        if utterance.step == utterance.opening_steps:
+            nothing = np.zeros((len(tokens), c.backbone.width), np.float32)
+            await self._parts.prefill.feed(self._s, np.array(tokens)[:, None], nothing, len(self._voice.tokens))
 
     async def _decode(self, count: int) -> None:
         """As one chunk of audio. The codec has a few shapes, and is causal, so any count is a sum of them."""
@@ -125,6 +137,8 @@ class _Utterance:
 
     def __init__(self, c: Config) -> None:
         self.step, self.over = 0, False
+        self.opening_steps = min(c.phoneme_delay, c.speech_delay)  # which hear only the text
+        self.opening: list[int] = []  # their tokens
         self._c = c
         self._phonemes = np.full(c.phonemes.stack, ABSENT)
         self._row = np.full(c.columns, ABSENT)

@@ -36,7 +36,7 @@ class Call:
 
     async def run(self, options: Options) -> None:
         feed, self._forced, self._reports = self._feed, options.listen_first, options.report_listening
-        await self._context.open()
+        await self._context.open(round(options.age_seconds))
         while await self._input():
             if feed.marks:
                 await self._answer(feed.marks[0])

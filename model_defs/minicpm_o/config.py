@@ -1,11 +1,14 @@
 """The sizes of a checkpoint's parts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from antiphon.kernels.policy import UNIT_TOKENS
 from antiphon.model_defs.llama import LlamaConfig
 from antiphon.model_defs.whisper import WhisperConfig
 from antiphon.scheduler.errors import Unsupported, WeightsError
+
+SPOKEN_UNIT_TOKENS = 6  # in a typical second of speech: speak, four words and a terminator
 
 _KNOWN = {"version": "4.5", "audio_pool_step": 5, "audio_chunk_length": 1}
 _KNOWN_OF_TALKER = {
@@ -29,6 +32,7 @@ class Config:
     # Caps, which no checkpoint holds.
     drain_codes: int = 103  # in the unit that ends a turn
     reply_tokens: int | None = None
+    unit_tokens: int = UNIT_TOKENS
 
     @classmethod
     def from_json(cls, config: dict[str, Any]) -> Self:
@@ -56,6 +60,8 @@ RELEASED = Config(
     talker_texts=152_064,
     audio_bos=151_687,
 )
+# Noise never chooses to stop, so caps give its units and its answers the lengths that speech has.
+RANDOM = replace(RELEASED, unit_tokens=SPOKEN_UNIT_TOKENS, reply_tokens=8 * (SPOKEN_UNIT_TOKENS - 1))
 TINY = Config(
     WhisperConfig(0, 32, heads=2, encoder_layers=2, decoder_layers=0, mlp_width=48),
     LlamaConfig(272, 64, 96, layers=2, heads=4, kv_heads=2, head_dim=16, positions=1024, head_norms=True),

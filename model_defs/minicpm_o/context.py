@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from antiphon.kernels.policy import UNIT_TOKENS, Cue
-from antiphon.model_defs.minicpm_o.ear import CACHED_UNITS, UNIT_EMBEDDINGS, UNIT_FRAMES, Ear
+from antiphon.model_defs.minicpm_o.ear import UNIT_EMBEDDINGS, UNIT_FRAMES, Ear
 from antiphon.model_defs.minicpm_o.thinker import HEAD_TOKENS, Thinker
 from antiphon.model_defs.sampler import Sampling
 from antiphon.scheduler.errors import ContextFull
@@ -30,6 +30,11 @@ class Prompt:
     key: Hashable  # equal for equal prompts
     context_tokens: int
     sampling: Sampling
+
+    @property
+    def shared(self) -> list[int]:
+        """The tokens that are read when a session opens. The rest wait for its first unit."""
+        return self.tokens[:-_HELD]
 
     def check_room(self, tokens: int, what: str) -> None:
         if (needed := len(self.tokens) + tokens + LEAST_WINDOW) > self.context_tokens:
@@ -55,10 +60,13 @@ class Context:
         self._fed = 0
         self._units = 0
 
-    async def open(self) -> None:
-        tokens = self._prompt.tokens[:-_HELD]
+    async def open(self, age_units: int) -> None:
+        tokens = self._prompt.shared
         await self._s.prompt(self._thinker.kv.pool, self._prompt.key, len(tokens), lambda: self._feed(tokens))
-        self._fed = len(tokens)
+        self._units = max(0, min(age_units, (self._prompt.context_tokens - len(tokens) - LEAST_WINDOW) // LONGEST_UNIT))
+        self._window = [_Entry(LONGEST_UNIT, written=False)] * self._units
+        self._fed = len(tokens) + LONGEST_UNIT * self._units
+        self._pages.grow(self._fed)
 
     async def read(self, text: str) -> None:
         tokens = self._thinker.vocabulary.user(text)
@@ -72,9 +80,9 @@ class Context:
     async def unit(self, samples: Samples, cues: Cue) -> list[int]:
         """Hears a second, and returns what the thinker makes of it, without the terminator."""
         s, thinker, frames = self._s, self._thinker, self._s.pages[self._ear.kv.pool]
-        frames.trim(cached := self._units % CACHED_UNITS * UNIT_FRAMES)
+        frames.trim(cached := self._units % (frames.most_tokens // UNIT_FRAMES) * UNIT_FRAMES)
         frames.grow(cached + UNIT_FRAMES)
-        await s.call(self._ear, samples, self._units)
+        await s.call(self._ear, samples, self._units, cached)
         self._units += 1
 
         await self._make_room(LONGEST_UNIT)

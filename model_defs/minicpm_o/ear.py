@@ -17,7 +17,7 @@ from antiphon.model_defs.weights import Weights
 UNIT_SAMPLES = whisper.RATE
 UNIT_FRAMES = 50  # of the encoder
 UNIT_EMBEDDINGS = 10
-CACHED_UNITS = 29  # then the encoder's cache is emptied, and its positions start again
+CACHED_UNITS = 29  # at most. Then the encoder's cache is emptied, and its positions start again
 
 _HALF_WINDOW = whisper.FFT // 2
 _LEAD_SAMPLES = 2 * whisper.HOP + _HALF_WINDOW  # read by the two columns of context before a unit's own
@@ -75,11 +75,11 @@ class Ear(Stage):
         self._second = weights.linear(*weights.affine("audio_projection_layer.linear2", width, width))
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros(UNIT_SAMPLES, np.float32), 1)]
+        return [(np.zeros(UNIT_SAMPLES, np.float32), 1, UNIT_FRAMES)]
 
-    def forward(self, slots: Tensor, samples: Tensor, unit: Tensor) -> Tensor:
-        """`unit` counts the session's units from 0."""
-        self.kv.lengths[slots] = unit % CACHED_UNITS * UNIT_FRAMES
+    def forward(self, slots: Tensor, samples: Tensor, unit: Tensor, kept: Tensor) -> Tensor:
+        """`unit` counts the session's units from 0, and `kept` frames of the earlier ones are in the pages."""
+        self.kv.lengths[slots] = kept
         frames = self._encoder.stream(self.mel(slots, samples, unit), unit == 0, self.kv, slots)
         self.heard[slots] = self._project(frames)
         return unit

@@ -10,16 +10,17 @@ from typing import ClassVar
 import numpy as np
 
 from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
-from antiphon.model_defs.minicpm_o.call import Call
-from antiphon.model_defs.minicpm_o.config import RELEASED, TINY, Config
+from antiphon.model_defs.minicpm_o.call import PATIENCE_UNITS, Call
+from antiphon.model_defs.minicpm_o.config import RANDOM, TINY, Config
 from antiphon.model_defs.minicpm_o.context import LEAST_WINDOW, LONGEST_UNIT, Context, Prompt
-from antiphon.model_defs.minicpm_o.ear import Ear
+from antiphon.model_defs.minicpm_o.ear import CACHED_UNITS, UNIT_FRAMES, Ear
 from antiphon.model_defs.minicpm_o.feed import TOKEN_CHARACTERS, Feed, check_length
 from antiphon.model_defs.minicpm_o.reply import Mouth
 from antiphon.model_defs.minicpm_o.talker import Talker
 from antiphon.model_defs.minicpm_o.thinker import Thinker
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
 from antiphon.model_defs.minicpm_o.voices import Voice, Voices
+from antiphon.model_defs.minicpm_o.workload import workload
 from antiphon.model_defs.model import Clip, Model, Options, Setup
 from antiphon.model_defs.notes import Listen
 from antiphon.model_defs.prefill import EMBEDDING
@@ -28,6 +29,7 @@ from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.token2wav.codec import Token2wav
 from antiphon.model_defs.token2wav.excitation import RATE
 from antiphon.model_defs.weights import Weights, checkpoint_loaders
+from antiphon.model_defs.workload import Workload
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.pages import pages_for
 from antiphon.scheduler.session import Kind, Plan, Session
@@ -58,8 +60,8 @@ class MiniCpmO(Model):
             raise Unsupported("minicpm-o is one checkpoint, and has no parts to name: give a hub id or a folder")
         checkpoint = loaders = None
         if source in GENERATED:
-            config = TINY if source == "tiny" else RELEASED
-            vocabulary = Vocabulary.generated(config.thinker.vocabulary, setup.device)
+            config = TINY if source == "tiny" else RANDOM
+            vocabulary = Vocabulary.generated(config.thinker.vocabulary, setup.device, config.unit_tokens)
         else:
             checkpoint = Checkpoint(source)
             with reading(f"config.json of {source}"):
@@ -76,6 +78,10 @@ class MiniCpmO(Model):
         self.thinker = Thinker(config.thinker, weights / "llm", vocabulary, self.ear.heard, setup)
         self.talker = Talker(config, weights / "tts", self.thinker.hidden, setup)
         weights.finish(*UNUSED)
+        thinker, talker = self.thinker, self.talker
+        unit = [self.ear, thinker.slide, thinker, thinker.step, talker.restart, talker, talker.step, *self.codec.stages]
+        for phase, stage in enumerate(unit):
+            stage.phase = phase
         self.voices = Voices(checkpoint, self.ear, self.codec, setup.device)
         self._own_voice = self.voices.own
         self._cap = setup.limits.reply_tokens or config.reply_tokens
@@ -92,10 +98,17 @@ class MiniCpmO(Model):
         if isinstance(options.voice, Clip):
             voice = self.voices.get(options.voice, aloud=options.audio)
         prompt = self._prompt(options, voice)
-        pages = {self.thinker.kv.pool: pages_for(prompt.context_tokens), self.ear.kv.pool: self.ear.kv.session_pages}
+        seconds, thinker = options.max_seconds, self.thinker.kv.pool
+        # Silence stands in while it waits for an answer and, without a clock, while it speaks.
+        units = CACHED_UNITS if seconds is None else min(CACHED_UNITS, 2 * math.ceil(seconds) + PATIENCE_UNITS + 1)
+        pages = {thinker: pages_for(prompt.context_tokens), self.ear.kv.pool: pages_for(units * UNIT_FRAMES)}
         if options.audio:
-            pages[self.talker.kv.pool] = self.talker.kv.session_pages
-        return self._plan(options, partial(self._converse, options, prompt, voice), pages)
+            pages[self.talker.kv.pool] = pages_for(self.talker.most_positions(seconds))
+        kept = {thinker: (prompt.key, len(prompt.shared))}
+        return self._plan(options, partial(self._converse, options, prompt, voice), pages, kept)
+
+    def workload(self) -> Workload:
+        return workload(self.ear, self.thinker, self.talker, self.codec)
 
     def _prompt(self, options: Options, voice: Voice | None) -> Prompt:
         vocabulary, most = self.thinker.vocabulary, self.thinker.context_tokens

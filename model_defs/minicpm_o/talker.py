@@ -1,5 +1,6 @@
 """The talker: a small Llama that turns each unit's tokens, and the thinker's states at them, into speech codes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,6 +78,13 @@ class Talker(Stage):
         self._history[slots] = self._history[slots].masked_fill(kept[:, None] == 0, -1)
         return self._choose(slots, hidden)
 
+    def most_positions(self, seconds: float | None) -> int:
+        """Of a turn with at most `seconds` of audio. Its first unit may have none, and the codec holds some back."""
+        most = self.config.talker.positions
+        if seconds is None:
+            return most
+        return min(most, (math.ceil(seconds) + 2) * (CONDITION_ROWS + UNIT_CODES) + self.config.drain_codes)
+
     def feed(self, slots: Tensor, x: Tensor) -> Tensor:
         """[B, T, width] to the same."""
         span = self.kv.append(slots, (x.shape[1],) * len(slots))
@@ -132,7 +140,7 @@ class Speech:
         s, talker, config = self._s, self._talker, self._talker.config
         least = UNIT_CODES if self._latest and not last else 0
         most = config.drain_codes if last else UNIT_CODES  # at the end, whatever it still owes: no word is cut
-        if self._latest.stop + CONDITION_ROWS + most > config.talker.positions:
+        if self._latest.stop + CONDITION_ROWS + most > min(config.talker.positions, self._pages.most_tokens):
             await s.call(talker.restart, np.array(self._latest, np.int64))
             self._latest = range(len(self._latest))
         kept, count = self._latest.stop, len(tokens) - skipped

@@ -1,13 +1,14 @@
 """The thinker's tokens: the prompt's format, and what the policy needs to know of each token."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from antiphon.kernels.policy import Controls, Lexicon, Trait
+from antiphon.kernels.policy import UNIT_TOKENS, Controls, Lexicon, Trait
 from antiphon.model_defs.checkpoint import Checkpoint, reading
 from antiphon.model_defs.text import byte_tokenizer, load_tokenizer, plain_tokenizer
 from antiphon.scheduler.errors import WeightsError
@@ -53,8 +54,10 @@ class Vocabulary:
             return cls(load_tokenizer(checkpoint), bad, size, device)
 
     @classmethod
-    def generated(cls, size: int, device: torch.device) -> Self:
-        return cls(byte_tokenizer(_SPECIALS), [], size, device)
+    def generated(cls, size: int, device: torch.device, unit_tokens: int = UNIT_TOKENS) -> Self:
+        vocabulary = cls(byte_tokenizer(_SPECIALS), [], size, device)
+        vocabulary.lexicon = replace(vocabulary.lexicon, unit_tokens=unit_tokens)
+        return vocabulary
 
     def is_text(self, token: int) -> bool:
         return not self._traits[token] & int(Trait.CONTROL)

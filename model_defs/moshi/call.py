@@ -29,6 +29,7 @@ class Brief:
     window: int  # keys that a position sees
     pinned: bool
     settings: NDArray[np.float32]  # for text and for audio
+    age_frames: int
 
 
 class Call(FrameCall):
@@ -51,6 +52,8 @@ class Call(FrameCall):
             await s.prompt(self._tick.temporal.llama.kv.pool, brief.key, self._position, read)
             # The prompt's last row needs no audio. Reading it now answers each frame 80 ms sooner than NVIDIA's loop.
             await self._step(np.zeros(FRAME_SAMPLES, np.float32), hears=False)
+        self._position += brief.age_frames
+        self._kept = min(self._kept + brief.age_frames, brief.window)
         await self._converse()
 
     async def _answer(self, samples: Samples) -> tuple[Samples, str]:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
@@ -24,6 +25,7 @@ from antiphon.model_defs.prefill import Prefill
 from antiphon.model_defs.sampler import Sampling
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.weights import Weights, checkpoint_loaders
+from antiphon.model_defs.workload import Workload
 from antiphon.scheduler.errors import ContextFull, Unsupported, WeightsError
 from antiphon.scheduler.pages import PAGE_TOKENS, pages_for
 from antiphon.scheduler.session import Kind, Plan, Session
@@ -90,8 +92,14 @@ class Moshi(Model):
         pages = self.kv.session_pages
         if options.max_seconds is not None:  # the frame that passes it ends the session
             pages = min(pages, pages_for(len(rows) + math.ceil(options.max_seconds / FRAME_SECONDS)))
-        brief = Brief(rows, embeddings, key, self.window, options.pin_prompt, settings)
-        return self._plan(options, partial(self._converse, brief), {self.kv.pool: pages})
+        age = round(options.age_seconds / FRAME_SECONDS)
+        brief = Brief(rows, embeddings, key, self.window, options.pin_prompt, settings, age)
+        stays = key is not None and (options.pin_prompt or pages < self.kv.session_pages)  # or the window drops it
+        kept = {self.kv.pool: (key, len(rows) - 2)} if stays else None
+        return self._plan(options, partial(self._converse, brief), {self.kv.pool: pages}, kept)
+
+    def workload(self) -> Workload:
+        return replace(super().workload(), full_seconds=round(self.window * FRAME_SECONDS))
 
     def _prompt(self, options: Options) -> _Prompt:
         return bare_rows(self.config.temporal.vocabulary - 1), np.zeros((0, 0), np.float32), None

@@ -34,8 +34,8 @@ class VoiceConfig:
     duration_noise: float = 0.8
     length_scale: float = 1.0
     longest_phoneme_frames: int = 200  # the cap on generation: 2.3 s
-    language: str | None = None  # espeak's name; None reads bytes as phonemes
-    phoneme_ids: dict[str, list[int]] | None = None
+    language: str | None = None  # espeak's name; None reads characters as phonemes
+    phoneme_ids: dict[str, list[int]] | None = None  # None reads bytes as ids
 
 
 TINY = replace(
@@ -50,8 +50,8 @@ def read_voice(path: Path, settings_path: Path) -> tuple[VoiceConfig, Loaders]:
     settings = read_json(settings_path)
     if settings.get("num_speakers", 1) > 1:
         raise Unsupported(f"{path.name} has {settings['num_speakers']} speakers; only voices with one are supported")
-    if (kind := settings.get("phoneme_type", "espeak")) != "espeak":
-        raise Unsupported(f"{path.name} has phoneme_type {kind!r}; only espeak is supported")
+    if (kind := settings.get("phoneme_type", "espeak")) not in ("espeak", "text"):
+        raise Unsupported(f"{path.name} has phoneme_type {kind!r}; only espeak and text are supported")
     nodes, stored = read_onnx(path)
     with reading(path):
         arrays, steps = dict(stored), {}
@@ -96,6 +96,6 @@ def _config(shapes: dict[str, tuple[int, ...]], steps: dict[str, int], settings:
         noise=inference.get("noise_scale", VoiceConfig.noise),
         duration_noise=inference.get("noise_w", VoiceConfig.duration_noise),
         length_scale=inference.get("length_scale", VoiceConfig.length_scale),
-        language=settings["espeak"]["voice"],
+        language=None if settings.get("phoneme_type") == "text" else settings["espeak"]["voice"],
         phoneme_ids=settings["phoneme_id_map"],
     )

@@ -1,19 +1,23 @@
 """Incremental text to speech."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sized
 from functools import partial
+
+import numpy as np
 
 from antiphon.model_defs.model import Model, Options, Setup
 from antiphon.model_defs.piper.catalog import HUB_VOICES, Catalog
 from antiphon.model_defs.piper.phrases import Phrase, Phraser
 from antiphon.model_defs.piper.voice import Speaker, Voice
 from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.workload import Duty, Workload
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.inputs import Piece
 from antiphon.scheduler.session import Kind, Plan, Session
 
 FEED_CHARACTERS = 64  # a long segment is read as it is spoken, so that the first audio does not wait for its end
+LETTERS_PER_SECOND = 15
 
 
 class Piper(Model):
@@ -38,6 +42,21 @@ class Piper(Model):
 
     def plan(self, options: Options) -> Plan:
         return self._plan(options, partial(read_requests, self.voices.get(options.voice_name)), {})
+
+    def workload(self) -> Workload:
+        return voice_workload(self.voices.get(None))
+
+
+def voice_workload(voice: Voice) -> Workload:
+    """A generated voice reads bytes as phonemes, so each lasts as long as a letter does in speech."""
+    vocoder = voice.vocoder
+    frames = voice.rate / vocoder.hop_samples
+
+    def encode(slot: int, ids: Sized, length: int, counter: int) -> object:
+        prior = np.zeros((len(ids), 2 * voice.config.width), np.float32)
+        return prior, np.full(len(ids), round(frames / LETTERS_PER_SECOND))
+
+    return Workload({vocoder: Duty(frames / vocoder.chunk_frames[-1], -1)}, {voice.text: encode})
 
 
 async def read_requests(voice: Voice, s: Session) -> None:

@@ -1,6 +1,7 @@
 """Text to phoneme ids, through espeak-ng."""
 
 import threading
+import unicodedata
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -13,17 +14,12 @@ _ESPEAK = threading.Lock()  # it keeps its state in globals
 
 def phoneme_ids(c: VoiceConfig, text: str) -> Iterator[list[int]]:
     """One list for each sentence of `text` that has a sound."""
-    if c.language is None or c.phoneme_ids is None:
+    if c.phoneme_ids is None:
         data = text.encode()
         yield from (list(data[start : start + MOST_PHONEMES]) for start in range(0, len(data), MOST_PHONEMES))
         return
-    with _ESPEAK:
-        # If other code in the process starts espeak again, its table of phonemes points into freed memory until the
-        # language changes.
-        _phonemizer().phonemize("en" if c.language == "eo" else "eo", "")
-        sentences = _phonemizer().phonemize(c.language, text)
     ids = c.phoneme_ids
-    for sentence in sentences:
+    for sentence in _espeak(c.language, text) if c.language else [list(unicodedata.normalize("NFD", text))]:
         known = [phoneme for phoneme in sentence if phoneme in ids]
         while any(phoneme.isalpha() for phoneme in known):
             cut = len(known)
@@ -31,6 +27,15 @@ def phoneme_ids(c: VoiceConfig, text: str) -> Iterator[list[int]]:
                 cut = max((i for i in range(1, MOST_PHONEMES) if known[i] == " "), default=MOST_PHONEMES)
             yield [*(id_ for phoneme in ("^", *known[:cut]) for id_ in ids[phoneme] + ids["_"]), *ids["$"]]
             del known[:cut]
+
+
+def _espeak(language: str, text: str) -> list[list[str]]:
+    with _ESPEAK:
+        # If other code in the process starts espeak again, its table of phonemes points into freed memory until the
+        # language changes.
+        _phonemizer().phonemize("en" if language == "eo" else "eo", "")
+        sentences: list[list[str]] = _phonemizer().phonemize(language, text)
+    return sentences
 
 
 @cache

@@ -25,7 +25,7 @@ class Voice:
     def __init__(self, config: VoiceConfig, weights: Weights, setup: Setup) -> None:
         self.config = config
         self.rate = config.rate
-        self.english = (config.language or "en").startswith("en")
+        self.english = config.phoneme_ids is None or (config.language or "").startswith("en")
         self.text = TextEncoder(config, weights, setup)
         self.flow = Flow(config, weights, setup)
         self.vocoder = Vocoder(config, weights, setup)

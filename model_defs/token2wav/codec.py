@@ -47,6 +47,7 @@ class Timbre(Stage):
     """A voice, as the flow's caches after hearing it. As a stage, it starts an utterance by copying them to a slot."""
 
     name = "token2wav.timbre"
+    urgent = True
 
     def __init__(self, primed: Caches, slots: Caches) -> None:
         self._primed, self._slots = primed, slots

@@ -19,6 +19,7 @@ from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Session
 
 MOST_CALL_TOKENS = 750  # a minute of them, with PAD: a call that is still open then is dropped
+VOICE_KEY = "voice"  # of the talker's prompt, which is the same in every session
 
 
 class Marks(NamedTuple):
@@ -39,12 +40,12 @@ class Parts:
 
 
 class Call(FrameCall):
-    def __init__(self, s: Session, parts: Parts, prompt: tuple[int, ...], tools: set[str]) -> None:
+    def __init__(self, s: Session, parts: Parts, prompt: tuple[int, ...], tools: set[str], age_frames: int) -> None:
         super().__init__(s, parts.tick.codec.rate)
         self._parts, self._prompt = parts, prompt
         self._decode, self._tools = stream_decoder(parts.tokenizer), ToolChannel(tools) if tools else None
         self._last = np.full(2, parts.marks.pad, np.int64)
-        self._frames = 0
+        self._frames = age_frames
         self._speaking = False
         self._span: list[int] | None = None  # the tool call that is being written
         self._forced: deque[int] = deque()
@@ -53,7 +54,7 @@ class Call(FrameCall):
         s, tick, prompt = self._s, self._parts.tick, self._prompt
         read = partial(self._parts.prefill.feed, s, np.array(prompt)[:, None], np.zeros((0, 1), np.float32), 0)
         await tick.thinker.backbone.snapshots.begin(s, prompt, len(prompt), read)
-        await s.prompt(tick.talker.kv.pool, "voice", PROMPT_ROWS, self._read_voice)
+        await s.prompt(tick.talker.kv.pool, VOICE_KEY, PROMPT_ROWS, self._read_voice)
         await self._converse()
 
     async def _read_voice(self) -> None:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -16,10 +17,11 @@ from antiphon.model_defs.prefill import Prefill
 from antiphon.model_defs.stage import Stage
 from antiphon.model_defs.text import byte_tokenizer, load_tokenizer, plain_tokenizer
 from antiphon.model_defs.voicechat import codec, config, perception, talker, thinker
-from antiphon.model_defs.voicechat.call import Call, Marks, Parts
+from antiphon.model_defs.voicechat.call import VOICE_KEY, Call, Marks, Parts
 from antiphon.model_defs.voicechat.tick import Tick
 from antiphon.model_defs.voicechat.tools import parse_tools, with_tools
 from antiphon.model_defs.weights import Loaders, Weights, checkpoint_loaders
+from antiphon.model_defs.workload import Workload
 from antiphon.scheduler.errors import ContextFull, Unsupported, WeightsError
 from antiphon.scheduler.pages import pages_for
 from antiphon.scheduler.session import Kind, Plan, Session
@@ -30,6 +32,7 @@ CONTEXT_TOKENS = 8192
 UNUSED = ("stt_model.rnnt_*", *talker.UNUSED, *codec.UNUSED)  # RNN-T transcribes the user
 
 _MARKS = ("<s>", "</s>", "<SPECIAL_12>", "<SPECIAL_20>", "<SPECIAL_21>")
+_SPARE_TOKENS = 192  # of a typical call's context, for its prompt
 
 log = logging.getLogger("antiphon")
 
@@ -92,10 +95,15 @@ class VoiceChat(Model):
             parts.tick.thinker.backbone.kv.pool: pages_for(len(prompt) + frames),
             parts.tick.talker.kv.pool: pages_for(talker.PROMPT_ROWS + frames),
         }
-        return self._plan(options, partial(self._converse, prompt, {tool["name"] for tool in tools}), pages)
+        names, age = {tool["name"] for tool in tools}, round(options.age_seconds / FRAME_SECONDS)
+        kept = {parts.tick.talker.kv.pool: (VOICE_KEY, talker.PROMPT_ROWS)}
+        return self._plan(options, partial(self._converse, prompt, names, age), pages, kept)
 
-    async def _converse(self, prompt: tuple[int, ...], tools: set[str], s: Session) -> None:
-        await Call(s, self.parts, prompt, tools).run()
+    def workload(self) -> Workload:
+        return replace(super().workload(), full_seconds=int((self._context - _SPARE_TOKENS) * FRAME_SECONDS))
+
+    async def _converse(self, prompt: tuple[int, ...], tools: set[str], age_frames: int, s: Session) -> None:
+        await Call(s, self.parts, prompt, tools, age_frames).run()
 
 
 def _open(weights: str | Mapping[str, str] | None) -> tuple[str, Sizes, Tokenizer, Loaders | None]:

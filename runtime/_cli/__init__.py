@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     _serve_options(command("serve", "serve", "serve a model to voice clients and a browser page"))
     _profile_options(command("profile", "loads", "show where the engine's time goes, with Nsight Systems"))
     command("doctor", "reports", "show the device and the back end of each kernel")
-    summary = "upper bounds on the live calls that a card can hold; needs no card and no weights"
+    summary = "bounds and a simulation of the live calls that a card can hold; needs no card and no weights"
     _plan_options(commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False))
     benchmarks = command("bench", "reports", "measure speed").add_subparsers(required=True, dest="benchmark")
 
@@ -158,11 +158,13 @@ def _serve_options(parser: argparse.ArgumentParser) -> None:
 def _plan_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=("plan", "plan"))
     add = parser.add_argument
-    add("--model", required=True, help="at its released size, in bfloat16")
+    add("--model", required=True, help="at its released size")
+    add("--precision", default="bfloat16", choices=["bfloat16", "fp8", "float32"], help="(default: bfloat16)")
     add("--gpu", default="h100", type=str.lower, help="h100, h200 or gb200 (default: h100)")
     add("--seconds", type=_whole(1), help="the calls' max_seconds (default: as long as the context allows)")
     _kv_cache_option(parser)
     add("--context-tokens", type=_whole(1), metavar="N", help="the limit of that name (default: the model's)")
+    add("--costs", metavar="FILE", help="stage costs that `bench capacity` or the GPU check measured, to simulate with")
     add("--json", action="store_true", help="print one JSON object on standard output")
 
 

@@ -14,6 +14,7 @@ from antiphon._runtime import Runtime
 from antiphon.profiling import capacity as search
 from antiphon.profiling import plots, profiler, traces
 from antiphon.profiling.dialers import Dialer, Local
+from antiphon.profiling.measured_costs import Stopwatch
 from antiphon.profiling.remote_dialer import Remote
 from antiphon.profiling.tables import Row, markdown
 from antiphon.scheduler.limits import Limits
@@ -41,6 +42,7 @@ def capacity(arguments: Namespace) -> None:
     (folder := Path(arguments.output)).mkdir(parents=True, exist_ok=True)
     with progress(), ExitStack() as stack:
         dialer: Dialer
+        stopwatch = None
         if arguments.url:
             dialer = Remote(arguments.url, arguments.model)
             most, place = arguments.most or MOST_OF_A_SERVER, arguments.url
@@ -54,13 +56,16 @@ def capacity(arguments: Namespace) -> None:
                 kv_cache=arguments.kv_cache,
                 limits=Limits(sessions=arguments.most or (MOST_ON_A_CPU if device.type == "cpu" else None)),
             )
-            dialer = Local(stack.enter_context(runtime))
+            dialer, stopwatch = Local(stack.enter_context(runtime)), Stopwatch(runtime)
             most, place = runtime.limits.sessions, describe(device)["device"]
-        rows = search.run(dialer, arguments.seconds, most, arguments.start, arguments.call_seconds)
+        dial = dialer.ending(arguments.call_seconds, arguments.seconds)
+        rows = search.run(dialer, arguments.seconds, most, arguments.start, dial)
     title = f"{dialer.name}{' with generated weights' * dialer.generated} on {place}"
     plots.capacity(rows, title, folder / "capacity.png")
     _report(arguments, folder / "report.json", title, rows, search.verdict(rows))
-    print(f"wrote capacity.png and report.json to {folder}", file=sys.stderr)
+    if stopwatch:
+        stopwatch.write(folder / "costs.json")
+    print(f"wrote capacity.png{', costs.json' if stopwatch else ''} and report.json to {folder}", file=sys.stderr)
 
 
 def _report(arguments: Namespace, path: Path, title: str, rows: list[Row], verdict: str) -> None:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from policies import C, Sessions, assert_draws_follow_the_rules
@@ -46,6 +48,16 @@ def test_random_states_and_logits(device):
         cues = torch.tensor([0, 0, 1, 1, 2, 3, 4, 8, 10, 12, 16])[torch.randint(11, (rows,))]
         seen.update(assert_same_step(ours, expected, logits, cues if begins else None))
     assert seen > set(C)
+
+
+def test_a_lower_cap_ends_the_unit_sooner(device):
+    ours, expected = pair(device, 1, 100)
+    for side in (ours, expected):
+        side.state.zero_()
+        side.lexicon = replace(side.lexicon, unit_tokens=3)
+    logits = torch.zeros(100).index_fill_(0, torch.tensor(21), 100)  # a word of one character
+    tokens = [assert_same_step(ours, expected, logits, cues) for cues in (2, None, None)]
+    assert tokens == [[21], [21], [C.chunk_eos]]
 
 
 def test_the_real_vocabulary(device, dtype):

@@ -204,6 +204,8 @@ def test_a_long_text_is_several_utterances_and_every_token_is_read(tiny):
 
     def spy(stage, slots, inputs):
         fed.extend(row[0][0] for row in inputs if stage.name in ("talker", "talker.lead"))
+        if stage.name == "talker.prefill" and inputs[0][1]:  # after the voice: an utterance's opening
+            fed.extend(inputs[0][0][:, 0])
         return launch(stage, slots, inputs)
 
     with mock.patch.object(tiny._engine.runner, "launch", spy):
@@ -221,7 +223,7 @@ def test_snapshots_equal_reading_the_prompt_with_more_voices_than_there_is_room_
     for result, (script, own) in zip(together, callers, strict=True):
         with load("easymagpie", sessions=1) as fresh, watching(fresh) as waves:
             assert_same(result, run(fresh, *script, **own))
-        assert [stage.name for stage, _ in waves].count("talker.prefill") == 1
+        assert [stage.name for stage, _ in waves].count("talker.prefill") == 1 + 2  # the voice, and each opening
     assert not any(tiny._model.parts.talker.lead.backbone.snapshots._busy.values())
 
 

@@ -2,6 +2,7 @@
 
 import io
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -26,7 +27,8 @@ from minicpm_script import Script
 
 import antiphon
 from antiphon import Audio, ResponseEnd, Text
-from antiphon.model_defs.minicpm_o import call, reply
+from antiphon.model_defs.minicpm_o import call, model, reply
+from antiphon.model_defs.model import Options
 
 VOICE = sound(0.9, seed=3), 16_000
 PARIS = "The capital of France is Paris, on the river Seine."
@@ -347,6 +349,36 @@ def test_text_only_and_short_calls_reserve_less(runtime):
             return sum(resources(runtime)[-1])
 
     assert reserved() > max(reserved(audio=False), reserved(max_seconds=2))
+
+
+def test_a_short_call_reserves_only_the_ears_and_the_talkers_pages_that_it_needs(monkeypatch):
+    """Its talker has room for a long turn, and each unit is as long as it can be."""
+    monkeypatch.setattr(model, "TINY", replace(model.TINY, talker=replace(model.TINY.talker, positions=1024)))
+    with load("minicpm-o", reply_tokens=100) as runtime:
+        ear, talker = runtime._model.ear.kv, runtime._model.talker.kv
+        pages = runtime._model.plan(Options(max_seconds=3)).pages
+        assert (pages[ear.pool], ear.session_pages, pages[talker.pool], talker.session_pages) == (38, 91, 17, 64)
+        with watching(runtime) as waves:
+            short = run(runtime, "Which city?", max_seconds=3)
+        whole = run(runtime, "Which city?")
+    assert (short.done.reason, "talker.restart" in str(waves)) == ("max_seconds", False)
+    np.testing.assert_array_equal(short.audio, whole.audio[: 3 * 24_000])
+
+
+def test_an_ear_with_few_pages_starts_afresh_when_they_are_full(runtime, script):
+    result = run(runtime, *[sound(0.05), COMMIT] * 3, max_seconds=1)
+    assert (len(script.units), result.done.error) == (18, None)  # it has pages for 8
+
+
+def test_calls_with_one_prompt_reserve_its_pages_once(runtime):
+    pool, prompt = runtime._model.thinker.kv.pool, {"instructions": "a" * 100, "audio": False}
+    with runtime.open(**prompt):
+        alone = pool.reserved
+        with runtime.open(**prompt):
+            assert pool.reserved == 2 * alone - 6
+        with runtime.open(instructions="b" * 100, audio=False):
+            assert pool.reserved == 2 * alone
+    assert pool.reserved == 0
 
 
 def test_a_model_that_never_stops_ends_at_its_cap_with_its_speech_drained():

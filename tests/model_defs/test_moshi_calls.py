@@ -131,6 +131,24 @@ def test_max_seconds_reserves_less_and_never_too_little(runtime, seconds):
     assert (result.done.reason, len(result.audio)) == ("max_seconds", round(seconds * 24_000))
 
 
+@pytest.mark.parametrize(
+    ("settings", "shared"),
+    [({"max_seconds": 1}, 2), ({"pin_prompt": True}, 2), ({}, 0)],
+    ids=["short", "pinned", "long"],
+)
+def test_a_prompt_is_reserved_once_unless_the_window_will_drop_it(runtime, settings, shared):
+    pool = runtime._model.kv.pool
+    with runtime.open(seed=0, **settings, **SHORT) as first:
+        alone = pool.reserved
+        with runtime.open(seed=0, **settings, **SHORT) as second:
+            assert pool.reserved == 2 * alone - shared
+            results = []
+            for session in (first, second):
+                send(session, [frames(5), None])
+                results.append(read(session))
+    assert_same(*results)
+
+
 def test_cancel_drops_only_what_is_unread_and_the_call_goes_on(runtime):
     whole = run(runtime, frames(10), **SHORT).audio
     samples, rate = frames(10)

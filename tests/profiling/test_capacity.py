@@ -6,20 +6,19 @@ from contextlib import asynccontextmanager, nullcontext
 
 import numpy as np
 import pytest
-from harness import load, run, sound
+from harness import load, read, send, sound
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from serving import tiny
 
 import antiphon
 from antiphon._cli import main
-from antiphon.profiling import capacity, gpu_check, targets, waves_bench
+from antiphon.model_defs.model import Options
+from antiphon.profiling import capacity, gpu_check, targets
 from antiphon.profiling import load as callers
 from antiphon.profiling.dialers import Call, Dialer, Local
-from antiphon.profiling.filling import filled
 from antiphon.profiling.load import Player, crowd
 from antiphon.profiling.remote_dialer import Remote
-from antiphon.scheduler.waves import Waves
 
 
 @pytest.fixture
@@ -31,11 +30,13 @@ def patient(monkeypatch):
 @settings(derandomize=True, deadline=None)
 @given(st.integers(0, 1200), st.integers(1, 600), st.integers(1, 1000))
 def test_the_search_ends_just_under_the_truth_on_a_count_that_it_tried(truth, start, most):
-    tried = []
-    found = capacity.search(lambda count: tried.append(count) or count <= truth, start, most)
+    tried = {}
+    while count := capacity.next_count(tried, start, most):
+        assert count not in tried
+        tried[count] = count <= truth
+    found = max((count for count in tried if tried[count]), default=0)
     assert found <= min(truth, most) <= found * (1 + capacity.PRECISION)
-    assert found in [0, *tried]
-    assert len(set(tried)) == len(tried) <= 16
+    assert len(tried) <= 16
 
 
 @pytest.mark.parametrize(
@@ -69,6 +70,7 @@ def test_the_command_stops_at_its_most_and_writes_a_report_and_a_plot(tmp_path, 
     assert 0 < row["tick_p50_ms"] <= row["tick_p99_ms"]
     assert 0 < row["first_audio_p50_ms"] <= row["first_audio_p99_ms"]
     assert (tmp_path / "capacity.png").read_bytes().startswith(b"\x89PNG")
+    assert "voice.vocoder" in {batch["stage"] for batch in json.loads((tmp_path / "costs.json").read_text())["batches"]}
 
 
 class Stuttering(Dialer):
@@ -119,8 +121,10 @@ def test_a_filled_call_attends_to_the_tokens_of_its_age(model, tokens):
     """A unit of MiniCPM-o's has up to 20 tokens of its own choice."""
 
     def lengths(length):
-        with filled(Local(runtime), 1, length):
-            run(runtime, (sound(0.1) / 1000, runtime._model.input_rate), seed=0)
+        options = Options(age_seconds=Local(runtime).ending(length, 1).age_seconds)
+        with runtime._start(runtime._plan(options), None) as session:
+            send(session, [(sound(0.1) / 1000, runtime._model.input_rate), None])
+            assert read(session).done.error is None
         return max(int(cache.lengths.max()) for cache in runtime._engine.memory.caches if "thinker" in cache.pool.name)
 
     with load(model, sessions=1) as runtime:
@@ -129,7 +133,7 @@ def test_a_filled_call_attends_to_the_tokens_of_its_age(model, tokens):
 
 def test_filling_is_refused_where_it_cannot_work():
     with pytest.raises(antiphon.Unsupported, match="only in this process"):
-        capacity.run(Stuttering("moshi", True), 1, 1, length=30)
+        Stuttering("moshi", True).ending(30, 1)
 
 
 def test_the_gpu_check_has_a_part_for_each_target():
@@ -139,11 +143,17 @@ def test_the_gpu_check_has_a_part_for_each_target():
 @pytest.mark.full
 def test_the_probes_slots_leave_room_for_its_pages():
     calls = targets.CALLS["minicpm-o-30s"]
-    assert calls.target <= targets.slots(calls, True, 78 * 2**30) < targets.HEADROOM * calls.target
-    assert targets.slots(calls, True, 139 * 2**30) == targets.HEADROOM * calls.target
+    assert calls.target <= targets.slots(calls, 78 * 2**30) < targets.HEADROOM * calls.target
+    assert targets.slots(calls, 139 * 2**30) == targets.HEADROOM * calls.target
 
 
-def test_in_simulation_deadline_waves_serve_a_crowd_that_first_come_cannot():
-    shape = waves_bench.SHAPES["like piper"]
-    waves, first_come = (waves_bench.capacity(order, shape, 60) for order in (Waves, waves_bench.FirstCome))
-    assert waves >= 1.5 * first_come > 0
+def test_every_caller_has_a_persona_of_its_own():
+    class Noting(Stuttering):
+        def call(self, dial):
+            personas.append(dial.instructions)
+            return super().call(dial)
+
+    personas = []
+    for _ in range(2):
+        crowd(Noting("personaplex", True), 2, 0.01)
+    assert [len(persona) for persona in set(personas)] == [50] * 4

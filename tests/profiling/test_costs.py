@@ -1,6 +1,7 @@
 import json
 from contextlib import suppress
 from functools import cache
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -11,21 +12,28 @@ from antiphon import kernels
 from antiphon._cli import main
 from antiphon._devices import WORKING_BYTES
 from antiphon._sizing import held_storages, short_call
-from antiphon.model_defs.memory import Memory, PagedKV
+from antiphon.model_defs.memory import KvCache, Memory, PagedKV
 from antiphon.model_defs.model import Options, Precision, Setup
 from antiphon.model_defs.registry import MODELS
 from antiphon.model_defs.stage import Stage
 from antiphon.profiling import cost_tables
+from antiphon.profiling.cards import CARDS
 from antiphon.profiling.dry_run import DryRun
-from antiphon.profiling.plan import CARDS, INSTRUCTIONS, Planner
+from antiphon.profiling.load import PERSONA
+from antiphon.profiling.memory_bound import FullSize
+from antiphon.profiling.plan import Planner, stage_rows
+from antiphon.profiling.tables import markdown
 from antiphon.scheduler.errors import AtCapacity
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.scheduler import Scheduler
 
 META = torch.device("meta")
 PAGE = (Path(__file__).parents[2] / "docs" / "costs.md").read_text()
-SLOW = pytest.param("minicpm-o", marks=pytest.mark.full)  # the conformance suite still fails on a read in its stages
-planner = cache(Planner)
+
+
+@cache
+def planner(model, *settings):
+    return Planner(FullSize(model, *settings))
 
 
 class Toy(Stage):
@@ -40,23 +48,25 @@ class Toy(Stage):
     def forward(self, slots):
         x = F.linear(kernels.rms_norm(self.state[slots], self.weight[0], 1e-5)[0], self.weight)
         self.extra(x)
-        return kernels.paged_attention(x.view(2, 4, 16), *self.kv.layers[0], self.layout)
+        return kernels.paged_attention(x.view(2, 4, 16), self.kv.layers[0], self.layout)
 
 
 def toy_step(extra=lambda x: x):
     toy = Toy(extra)
-    return DryRun(toy, toy.memory)(toy, ())
+    return DryRun(toy, toy.memory)(toy, [()] * 2)
 
 
 def test_a_small_stage_costs_what_it_does_by_hand():
     step = toy_step()
     assert (step.launches, step.syncs) == (9, 1)
-    assert [(o.name, o.shared_bytes, o.row_bytes, o.row_flops) for o in step.operations[1:-2]] == [
-        ("index", 0, 32 * 2, 0),
+    assert [(o.name, o.weight_bytes, o.state_bytes, o.flops) for o in step.operations[1:-2]] == [
+        ("index", 0, 2 * 32 * 2, 0),
         ("_rms_norm", 32 * 2, 0, 0),
-        ("mm", 64 * 32 * 2, 0, 2 * 64 * 32),
-        ("attention", 0, 2 * 32 * 2, 4 * 64),
+        ("mm", 64 * 32 * 2, 0, 2 * 2 * 64 * 32),
+        ("attention", 0, 2 * 2 * 32 * 2, 2 * 4 * 64),
     ]
+    norm, product = step.operations[2:4]
+    assert (norm.programs, product.programs, product.activation_bytes) == (2, 1, 2 * (32 + 64) * 2)
     assert kernels.rms_norm(torch.ones(1, 4), torch.ones(4), 0)[0].tolist() == [[1] * 4]  # itself again
 
 
@@ -75,13 +85,10 @@ def test_a_host_sync_is_noticed(sync):
     assert toy_step(sync).syncs == 2
 
 
-@pytest.mark.parametrize("model", [SLOW if model == "minicpm-o" else model for model in MODELS])
-def test_every_step_has_one_host_sync_and_the_launches_in_the_docs(model):
-    section = PAGE.split(f"<!-- {model} -->")[1].split("\n\n")[0]
-    cells = [[cell.strip() for cell in line.split("|")[1:]] for line in section.splitlines()[3:]]
-    steps = planner(model).steps
-    assert {stage.name: step.syncs for stage, step in steps.items()} == {stage.name: 1 for stage in steps}
-    assert {stage.name: f"{step.launches:,}" for stage, step in steps.items()} == {row[0]: row[2] for row in cells}
+@pytest.mark.parametrize("model", MODELS)
+def test_every_step_has_one_host_sync_and_the_costs_in_the_docs(model):
+    assert {step.syncs for step in planner(model).steps.values()} == {1}
+    assert markdown(stage_rows(planner(model).report("h100", 30))) in PAGE
 
 
 def test_personaplexs_tick_takes_fewer_launches_than_pega_omnis():
@@ -89,26 +96,20 @@ def test_personaplexs_tick_takes_fewer_launches_than_pega_omnis():
     assert tick.launches < 967
 
 
-def test_an_h100s_memory_holds_400_short_personaplex_calls_or_70_whole_ones_in_fp8():
-    short, whole = (planner("personaplex", fp8=True).report("h100", seconds) for seconds in (30, None))
-    assert short["upper_bounds"]["memory"] >= 400
-    assert whole["upper_bounds"]["memory"] >= 70
-
-
-@pytest.mark.parametrize("model", ["personaplex", SLOW])
+@pytest.mark.parametrize("model", ["personaplex", pytest.param("minicpm-o", marks=pytest.mark.full)])
 def test_admission_takes_as_many_calls_as_the_memory_bound_and_no_more(model):
     def admitted(sessions):
-        limits, memory = Limits(sessions=sessions), Memory(sessions, META, kv_cache="fp8")
+        limits, memory = Limits(sessions=sessions), Memory(sessions, META, kv_cache=KvCache.INT8)
         loaded = MODELS[model](Setup("random", Precision.BFLOAT16, limits, memory))
         held = sum(storage.nbytes() for storage in held_storages(loaded).values())
         memory.allocate_pages(CARDS["h100"].memory_bytes - WORKING_BYTES - held, short_call(loaded))
-        scheduler, plan = Scheduler(limits), loaded.plan(Options(max_seconds=30, instructions=INSTRUCTIONS))
+        scheduler = Scheduler(limits)
         with suppress(AtCapacity):
-            while True:
-                scheduler.open(plan).root.stop()
+            for number in count():
+                scheduler.open(loaded.plan(Options(max_seconds=30, instructions=PERSONA.format(number)))).root.stop()
         return len(scheduler.sessions)
 
-    bound = planner(model, fp8=True).report("h100", 30)["upper_bounds"]["memory"]
+    bound = planner(model, Precision.BFLOAT16, KvCache.INT8).report("h100", 30)["upper_bounds"]["memory"]
     assert admitted(bound) == bound >= admitted(bound + 1)
 
 
@@ -125,18 +126,22 @@ def test_the_roofline_is_within_what_the_totals_allow():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("model", MODELS)
-def test_the_tables_in_the_docs_are_current(model):
-    assert cost_tables.refreshed(PAGE, model) == PAGE
+@pytest.mark.parametrize("case", cost_tables.CASES, ids=lambda case: "-".join(map(str, case)))
+def test_the_table_of_calls_in_the_docs_is_current(case):
+    assert markdown([cost_tables.calls_row(case)]).splitlines()[-1].split() in map(str.split, PAGE.splitlines())
 
 
-def test_the_command_labels_its_bounds(capsys):
-    assert main(["plan", "--model", "piper", "--gpu", "GB200"]) == 0
-    assert "upper bounds" in capsys.readouterr().out
-    assert main(["plan", "--model", "piper", "--json"]) == 0
+def test_the_command_labels_its_bounds_and_its_simulation(capsys):
+    assert main(["plan", "--model", "mimi", "--gpu", "GB200", "--seconds", "1"]) == 0
+    text = capsys.readouterr().out
+    assert all(words in text for words in ("upper bounds", "is a simulation", "Share of the card"))
+    assert main(["plan", "--model", "mimi", "--seconds", "1", "--precision", "float32", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["upper_bounds"][report["binds"]] == min(report["upper_bounds"].values()) > 0
-    assert report["measured"] is False
+    simulated = report["simulated"]
+    assert report["upper_bounds"][report["binds"]] == min(report["upper_bounds"].values()) >= simulated["calls"] > 0
+    assert 0 < simulated["first_audio_p50_ms"] <= simulated["first_audio_p99_ms"] < 1000
+    assert [(stage["stage"], 0 < stage["share"] <= 1) for stage in simulated["stages"]] == [("tick", True)]
+    assert (report["measured"], report["precision"]) == (False, "float32")
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,15 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+import soundfile
 import torch
+from harness import run
 from packaging.requirements import Requirement
 
+import antiphon
 from antiphon._cli import main
-from antiphon.profiling import gpu_check, graph_check, host_bench, policy_bench
+from antiphon.model_defs.piper import phonemes
+from antiphon.profiling import gpu_check, graph_check, host_bench, policy_bench, voice_bundle
 from antiphon.profiling.counting import count
 from antiphon.profiling.tables import markdown
 
@@ -41,7 +45,7 @@ def test_the_graph_check_catches_a_replay_that_does_nothing(monkeypatch):
     original = graph_check.rerun
     monkeypatch.setattr(graph_check, "rerun", lambda f: (stale if "vocoder" in f.__self__._stage.name else original)(f))
     passed = {row["stage"]: row["passed"] for row in graph_check.run(torch.device("cpu"), "cascade", "tiny")}
-    assert passed == {"vad": True, "ear": True, "thinker": True, "voice.vocoder": False}
+    assert passed == {"vad": True, "ear": True, "thinker.prefill": True, "thinker": True, "voice.vocoder": False}
 
 
 @pytest.mark.parametrize("model", gpu_check.MODEL_PARTS)
@@ -76,15 +80,60 @@ def test_the_gpu_check_runs_from_a_plain_copy_and_writes_one_report(tmp_path):
     assert ("NO GPU" in report) != torch.cuda.is_available()
 
 
+def test_a_part_that_is_stopped_keeps_what_it_had_found(tmp_path, monkeypatch):
+    def hang(command, stdout, **_):
+        stdout.write("a first probe\n")
+        stdout.flush()
+        assert "UNFINISHED\n\na first probe" in (tmp_path / "probe.part").read_text()
+        raise subprocess.TimeoutExpired(command, 1)
+
+    monkeypatch.setattr(gpu_check.subprocess, "run", hang)
+    assert not gpu_check._run_part(1, {}, str(tmp_path), tmp_path, "probe")
+    assert re.fullmatch(r"## probe: STOPPED \(\d+ s\)\n\na first probe\n", (tmp_path / "probe.part").read_text())
+
+
+def test_first_ends_within_eight_minutes_and_all_that_it_needs_fits_in_64_mib():
+    assert sum(seconds for _, seconds in gpu_check.FIRST) < 8 * 60
+    folders = [
+        "build/vllm",
+        "build/voice",
+        "docs",
+        "kernels",
+        "model_defs",
+        "profiling",
+        "runtime",
+        "scheduler",
+        "tests",
+    ]
+    files = [file for name in folders for file in (ROOT / name).rglob("*") if file.is_file()]
+    assert 30 * 2**20 < sum(file.stat().st_size for file in files if "__pycache__" not in file.parts) < 60 * 2**20
+
+
+@pytest.mark.full
+def test_the_bundled_voice_speaks_its_sentence_from_ready_phonemes(tmp_path, monkeypatch):
+    with monkeypatch.context() as without_espeak:
+        without_espeak.setattr(phonemes, "_phonemizer", None)
+        row = voice_bundle.check(ROOT / "build" / "voice", torch.device("cpu"), tmp_path / "speech.wav")
+    assert row["passed"]
+    with antiphon.Runtime("cascade", device="cpu") as agent:
+        heard = run(agent, soundfile.read(tmp_path / "speech.wav", dtype="float32"), audio=False).heard
+    assert "small boats" in heard
+    assert "open sea" in heard
+
+
 @pytest.mark.full
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this is the rehearsal; with a card, run `make gpu-check`")
 def test_the_whole_gpu_check_runs_with_only_what_a_bare_machine_has(tmp_path):
     tree, python = tmp_path / "tree", tmp_path / "env" / "bin" / "python"
     shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info"))
-    shutil.copytree(ROOT / "build" / "vllm", tree / "build" / "vllm")
+    for name in ("vllm", "voice"):
+        shutil.copytree(ROOT / "build" / name, tree / "build" / name)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     packages = next(tmp_path.glob("env/lib/*/site-packages"))
-    wanted, seen = ["torch", "triton", "numpy", "safetensors", "transformers", "aiohttp", "rich", "pytest"], set()
+    wanted, seen = (
+        ["torch", "triton", "numpy", "safetensors", "transformers", "onnx", "aiohttp", "rich", "pytest"],
+        set(),
+    )
     while wanted:
         if (distribution := metadata.distribution(wanted.pop())).name not in seen:
             seen.add(distribution.name)
@@ -98,7 +147,7 @@ def test_the_whole_gpu_check_runs_with_only_what_a_bare_machine_has(tmp_path):
     verdicts = dict(re.findall(r"^## (\S+): (done|not measured) \(", report, re.MULTILINE))
     assert list(verdicts) == list(gpu_check.PARTS)
     assert {part for part in verdicts if verdicts[part] != "done"} == {"flashinfer", "voice", *gpu_check.CODEC_PARTS}
-    assert len(re.findall(r"\| not measured +\|$", report.split("## kernels")[0], re.MULTILINE)) == 10
+    assert len(re.findall(r"\| not measured +\|$", report.split("## kernels")[0], re.MULTILINE)) == 12
 
 
 @pytest.mark.full

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from antiphon import ContextFull
-from antiphon.scheduler.pages import CACHED_PREFIXES, PAGE_TOKENS, SCRATCH, PagePool, PageTable
+from antiphon.scheduler.pages import CACHED_PREFIXES, PAGE_TOKENS, SCRATCH, PagePool, PageTable, Prefix, pages_for
 
 
 def test_full_pages_are_shared_and_a_partial_one_is_copied():
@@ -85,3 +85,39 @@ def test_every_session_reads_back_what_it_wrote(seed):
     for table in tables.values():
         table.release()
     assert pool.free == 9
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_prefix_is_reserved_once_and_no_admitted_session_runs_out(seed):
+    """Sessions are admitted until the pool is full, take every page that they may, and read back what they wrote."""
+    rng, pool, device, tables = random.Random(seed), PagePool("cache", 14), {}, {}
+    prefixes = [Prefix(key, tokens, live) for key, tokens in (("a", 40), ("b", 32), ("c", 5)) for live in (True, False)]
+
+    def write(table, start, values):
+        table.grow(start + len(values))
+        for source, target in pool.copies:
+            device[target] = dict(device[source])
+        pool.copies.clear()
+        for position, value in enumerate(values, start):
+            device.setdefault(table.pages[position // PAGE_TOKENS], {})[position % PAGE_TOKENS] = value
+
+    for slot in range(1, 300):
+        prefix = rng.choice(prefixes)
+        needed = pages_for(prefix.tokens) + 1
+        while pool.unshared(needed, prefix) > pool.size - pool.reserved or (tables and rng.random() < 0.2):
+            tables.pop(table := rng.choice(list(tables)))
+            table.release()
+        table, prompt = PageTable(pool, slot, needed, prefix), [(prefix.key, n) for n in range(prefix.tokens)]
+        if not table.adopt(prefix.key):
+            write(table, 0, prompt)
+            table.share(prefix.key, prefix.tokens)
+        write(table, prefix.tokens, own := [slot] * (table.most_tokens - prefix.tokens))
+        tables[table] = prefix, prompt + own
+        for table, (_, held) in tables.items():
+            assert [device[table.pages[n // PAGE_TOKENS]][n % PAGE_TOKENS] for n in range(len(held))] == held
+        shared = [prefix.tokens // PAGE_TOKENS for prefix, _ in tables.values()]
+        once = [prefix.tokens // PAGE_TOKENS for prefix in {prefix for prefix, _ in tables.values()}]
+        assert pool.reserved == sum(len(table.pages) for table in tables) - sum(shared) + sum(once)
+    for table in tables:
+        table.release()
+    assert (pool.free, pool.reserved) == (14, 0)

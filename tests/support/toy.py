@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from antiphon.scheduler.events import Reason
-from antiphon.scheduler.limits import Limits
+from antiphon.scheduler.limits import CPU_PACE, Limits
 from antiphon.scheduler.pages import PagePool
 from antiphon.scheduler.scheduler import Scheduler
 from antiphon.scheduler.session import Kind, Plan
@@ -21,6 +21,8 @@ class ToyStage:
     seconds: float = 0.01
     max_batch: int = 64
     prefill: bool = False
+    urgent: bool = False
+    phase: int | None = None
     rows_per_token: int = 1
     packed: bool = False
 
@@ -28,8 +30,8 @@ class ToyStage:
 class World:
     """Its model makes one frame for each character, valued as its code, and decodes every CADENCE frames."""
 
-    def __init__(self, lookahead=False, pages=64, **limits):
-        self.scheduler = Scheduler(Limits(**{"sessions": 4} | limits), lookahead=lookahead)
+    def __init__(self, lookahead=False, pages=64, pace=CPU_PACE, **limits):
+        self.scheduler = Scheduler(Limits(**{"sessions": 4} | limits), lookahead=lookahead, pace=pace)
         self.pool = PagePool("toy cache", pages)
         self.load, self.talker, self.codec = ToyStage("load"), ToyStage("talker"), ToyStage("codec")
         self.now = 0.0

@@ -1,0 +1,37 @@
+"""A typical call: any sound is a question, and its answer is one sentence."""
+
+import numpy as np
+
+from antiphon.model_defs.cascade.ear import Ear
+from antiphon.model_defs.cascade.thinker import Thinker
+from antiphon.model_defs.piper.model import voice_workload
+from antiphon.model_defs.piper.voice import Voice
+from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.vad import BLOCK_FRAMES, FRAME_SAMPLES, VoiceActivity
+from antiphon.model_defs.whisper import RATE
+from antiphon.model_defs.workload import Duty, Recital, Script, Workload
+from antiphon.scheduler.events import Samples
+
+QUESTION = "Elephants?"
+ANSWER = "They are the largest animals on land, and they never forget a friend."
+TOKENS_PER_SECOND = 4
+
+
+def _hear_any_sound(slot: int, frames: Samples) -> Samples:
+    return np.asarray(frames.any(1), np.float32)
+
+
+def workload(vad: VoiceActivity, ear: Ear, thinker: Thinker, voice: Voice) -> Workload:
+    question = [*ear.tokenizer.encode(QUESTION, add_special_tokens=False).ids, ear.end]
+    answer = [*thinker.format.tokenizer.encode(ANSWER, add_special_tokens=False).ids, min(thinker.stops)]
+    heard, written, speaking = Recital(), Recital(), voice_workload(voice)
+    scripts: dict[Stage, Script] = {
+        vad: _hear_any_sound,
+        ear: lambda slot, *_: heard.begin(slot, question),
+        ear.step: heard.step,
+        thinker: lambda slot, *_: written.begin(slot, answer),
+        thinker.step: written.step,
+    }
+    blocks, tokens = Duty(RATE / FRAME_SAMPLES / BLOCK_FRAMES[0]), Duty(TOKENS_PER_SECOND)
+    duties = {vad: blocks, ear.step: tokens, thinker.step: tokens, **speaking.duties}
+    return Workload(duties, {**scripts, **speaking.scripts})
