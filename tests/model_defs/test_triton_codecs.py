@@ -14,21 +14,25 @@ from antiphon.model_defs.weights import Weights
 CUDA = torch.cuda.is_available()
 
 
-def decode_magpie(memory, slots, codes):
+def decode_magpie(memory, precision, slots, codes):
     """Generated "random" weights differ between devices and "tiny" ones do not, so the sizes are swapped in."""
     books = magpie.TINY_CODEC.num_codebooks
-    codec = magpie.Codec("tiny", Setup("tiny", Precision.FLOAT32, antiphon.Limits(sessions=2), memory), books, 1024)
+    codec = magpie.Codec("tiny", Setup("tiny", precision, antiphon.Limits(sessions=2), memory), books, 1024)
     return [codec.forward(slots, codes[n, ..., :books], (slots > 0) & (n == 0)) for n in (0, 1)]
 
 
-def decode_voicechat(memory, slots, codes):
-    weights = Weights("tiny", None, memory.device, Precision.FLOAT32)
+def decode_voicechat(memory, precision, slots, codes):
+    weights = Weights("tiny", None, memory.device, precision)
     codec = voicechat.Codec(voicechat.RELEASED_CODEC if CUDA else voicechat.TINY_CODEC, weights, memory)
     return [codec(slots, codes[n, :, 0] % 32) for n in (0, 1)]
 
 
 @pytest.mark.parametrize("decode", [decode_magpie, decode_voicechat])
-def test_the_codec_on_triton_equals_the_codec_on_torch(monkeypatch, decode):
+@pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [(Precision.FLOAT32, 1e-4), pytest.param(Precision.BFLOAT16, 1e-2, marks=pytest.mark.full)],
+)
+def test_the_codec_on_triton_equals_the_codec_on_torch(monkeypatch, decode, precision, tolerance):
     assert conv.use_triton(torch.empty(0, device="cuda" if CUDA else "cpu"))
     if CUDA:
         monkeypatch.setattr(magpie, "TINY_CODEC", magpie.CodecConfig())
@@ -42,10 +46,10 @@ def test_the_codec_on_triton_equals_the_codec_on_torch(monkeypatch, decode):
 
     def samples(device):
         slots = torch.tensor([2, 1, 0], device=device)
-        return torch.cat(decode(Memory(2, slots.device), slots, codes.to(device)), 1)[:2].cpu()
+        return torch.cat(decode(Memory(2, slots.device), precision, slots, codes.to(device)), 1)[:2].cpu()
 
     ours = samples("cuda" if CUDA else "cpu")
     for module in (codebook, conv, depthwise, istft):
         monkeypatch.setattr(module, "use_triton", lambda _: False)
-    torch.testing.assert_close(ours, samples("cpu"), atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours, samples("cpu"), atol=tolerance, rtol=0)
     assert ours.std() > 0.02

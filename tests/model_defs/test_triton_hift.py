@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import antiphon
@@ -7,7 +8,11 @@ from antiphon.model_defs.model import Precision, Setup
 from antiphon.model_defs.token2wav.hift import Hift
 
 
-def test_the_vocoder_on_triton_equals_the_vocoder_on_torch(monkeypatch):
+@pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [(Precision.FLOAT32, 2e-5), pytest.param(Precision.BFLOAT16, 2e-3, marks=pytest.mark.full)],
+)
+def test_the_vocoder_on_triton_equals_the_vocoder_on_torch(monkeypatch, precision, tolerance):
     """At full size on a GPU. Two chunks of two rows and a padding row."""
     device, source, window = ("cuda", "random", 56) if torch.cuda.is_available() else ("cpu", "tiny", 9)
     assert conv.use_triton(torch.empty(0, device=device))
@@ -18,7 +23,7 @@ def test_the_vocoder_on_triton_equals_the_vocoder_on_torch(monkeypatch):
 
     def decode(device):
         memory = Memory(2, torch.device(device))
-        hift = Hift(source, Setup(source, Precision.FLOAT32, antiphon.Limits(sessions=2), memory))
+        hift = Hift(source, Setup(source, precision, antiphon.Limits(sessions=2), memory))
         memory.follow({1: 11, 2: 12})
         slots, frames = torch.tensor([[2, 1, 0], [window, 8, 0]], device=device)
         chunks = [
@@ -29,5 +34,5 @@ def test_the_vocoder_on_triton_equals_the_vocoder_on_torch(monkeypatch):
     ours = decode(device)
     for module in (conv, istft):
         monkeypatch.setattr(module, "use_triton", lambda _: False)
-    torch.testing.assert_close(ours, decode("cpu"), atol=2e-5, rtol=0)
+    torch.testing.assert_close(ours, decode("cpu"), atol=tolerance, rtol=0)
     assert ours[2].std() > 0.01
