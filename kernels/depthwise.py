@@ -113,7 +113,12 @@ def stream_depthwise_reference(
     return (y if half_snake is None else half_snake_(y, half_snake)).to(dtype or x.dtype)
 
 
-@tuned(sm_100=1, BLOCK_STEPS=lambda s: (cdiv(1024, s["BLOCK_OUT"]), cdiv(2048, s["BLOCK_OUT"])), num_warps=(8, 8))
+@tuned(
+    sm_100=1,
+    BLOCK_STEPS=lambda s: (cdiv(1024, s["BLOCK_OUT"]), cdiv(2048, s["BLOCK_OUT"])),
+    num_warps=(8, 8),
+    maxnreg=(128, 128),  # left to itself, ptxas stops at 40 registers and spills
+)
 @jit(varying=WINDOW_VARIES)
 def _convolve_depthwise(
     x_ptr: tl.tensor,

@@ -208,7 +208,7 @@ def _head_normed(
 
 @tuned(  # the scratch slot's cache says nothing of a real one's length, so it cannot be timed
     BLOCK_FRAMES=(64,),
-    BLOCK_KEYS=lambda s: (128 // s["qkv_ptr"].element_size(),),
+    BLOCK_KEYS=lambda s: (64 if s["qkv_ptr"].element_size() == 2 else 16,),
     num_warps=lambda s: (2 * s["qkv_ptr"].element_size(),),
     num_stages=(2,),
 )
