@@ -7,10 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from antiphon._devices import choose_precision
 from antiphon._runner import cuda_capture
 from antiphon.model_defs.easymagpie import codec as magpie
 from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.model import Setup
 from antiphon.model_defs.voicechat import codec as voicechat
 from antiphon.model_defs.weights import Weights
 from antiphon.profiling import codecs_peer
@@ -30,7 +31,7 @@ class _Magpie:
     def __init__(self, weights: str, memory: Memory) -> None:
         self._c = magpie.TINY_CODEC if weights == "tiny" else magpie.CodecConfig()
         self.codebooks, self.codes = self._c.num_codebooks, 1024
-        setup = Setup(weights, Precision.FLOAT32, Limits(sessions=memory.sessions), memory)
+        setup = Setup(weights, choose_precision(None, memory.device), Limits(sessions=memory.sessions), memory)
         self._codec = magpie.Codec(weights, setup, self.codebooks, self.codes)
 
     def ours(self, slots: Tensor, codes: Tensor) -> Tensor:
@@ -49,7 +50,8 @@ class _VoiceChat:
     def __init__(self, weights: str, memory: Memory) -> None:
         self._c = voicechat.TINY_CODEC if weights == "tiny" else voicechat.RELEASED_CODEC
         self.codebooks, self.codes = self._c.codebooks, self._c.codebook_size
-        self._codec = voicechat.Codec(self._c, Weights(weights, None, memory.device, Precision.FLOAT32), memory)
+        precision = choose_precision(None, memory.device)
+        self._codec = voicechat.Codec(self._c, Weights(weights, None, memory.device, precision), memory)
 
     def ours(self, slots: Tensor, codes: Tensor) -> Tensor:
         return self._codec(slots, codes[:, 0])

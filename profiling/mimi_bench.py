@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from antiphon._devices import choose_precision
 from antiphon._runner import cuda_capture
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, Mimi
@@ -36,7 +37,7 @@ def run(
             randomise_mimi(peer)
             peer.to(device)
         memory = Memory(max(slots for _, slots in cases), device)
-        mimi = Mimi(weights, memory)
+        mimi = Mimi(weights, memory, dtype=choose_precision(None, device).codec_dtype)
         fill_windows(memory, config.window)
         return [_row(mimi, peer, device, live, slots) for live, slots in cases]
 

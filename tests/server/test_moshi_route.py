@@ -11,9 +11,13 @@ from urllib.parse import urlencode
 
 import numpy as np
 import pytest
+import soxr
 import sphn
+from calling import calling as realtime
+from calling import duplex
 from harness import PATIENCE, load, wait_for
-from serving import tiny
+from real import recognise, recording, wer
+from serving import serving, tiny
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
@@ -195,3 +199,22 @@ def test_the_other_frame_models_answer_and_a_drain_tells_the_caller(model):
             server.process.terminate()
             assert errors_until_closed(websocket) == ["the server is shutting down"]
         assert server.exit_status() == 0
+
+
+@pytest.mark.full
+def test_real_speech_comes_back_through_trained_mimi_here_and_in_both_realtime_dialects(shared):
+    speech = soxr.resample(recording(shared / "speech/jfk.flac"), 16_000, 24_000)[101 * FRAME : 133 * FRAME]
+    said = ["ask what you can do for your country"]
+    with serving("--model", "mimi", "--device", "cpu", "--limit", "sessions=3") as server:
+        with calling(server, text_temperature=0.7) as websocket:
+            websocket.send(b"\1" + encoded(np.pad(speech, (0, 2 * FRAME))))  # resampling keeps some back
+            audio, text = answer(websocket, 32)
+        assert wer(said, [recognise(np.concatenate(audio), 24_000)]) < 40  # three lossy codecs in a row
+        assert not text
+        for dialect, fields in ((realtime, {}), (duplex, {"sample_rate_hz": 24_000})):
+            with dialect(server) as caller:
+                caller.append(speech, **fields)
+                caller.send("input_audio_buffer.commit")
+                samples = np.frombuffer(caller.until("response.done").audio, "<i2") / np.float32(32768)
+            assert len(samples) == len(speech)
+            assert wer(said, [recognise(samples, 24_000)]) < 30
