@@ -61,8 +61,10 @@ def main() -> int:
         environment = _environment(Path(scratch))
         passed: list[bool] = []
         for together, seconds in rounds:
+            # Kernels that are tuned on a shared card are timed wrongly, so those choices are not kept.
+            own = environment | {"XDG_CACHE_HOME": scratch} if len(together) > 1 else environment
             with ThreadPoolExecutor(len(together)) as threads:
-                passed += threads.map(partial(_run_part, seconds, environment, scratch, arguments.folder), together)
+                passed += threads.map(partial(_run_part, seconds, own, scratch, arguments.folder), together)
             _write_report(arguments.folder)
     print(f"{_targets(arguments.folder)}wrote {arguments.folder / 'report.md'}")
     return int(not all(passed))

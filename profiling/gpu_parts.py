@@ -117,7 +117,7 @@ def _rows(part: str, device: torch.device, root: Path, folder: Path) -> list[Row
 def _planned(calls: targets.Calls, costs: Path, cuda: bool) -> Row:
     """For an H100. The simulation takes the stage costs that this card has left, if it has."""
     loaded = FullSize(calls.model, calls.precision, calls.kv_cache)
-    measured = read_costs(costs, loaded) if cuda and costs.exists() else []
+    measured = read_costs(costs, loaded)[0] if cuda and costs.exists() else []
     bounds = Planner(loaded).report("h100", calls.seconds)["upper_bounds"]
     return calls._asdict() | {
         **{f"upper bound by {name}": bound for name, bound in bounds.items()},

@@ -26,7 +26,7 @@ class Stopwatch:
         engine, setup = runtime._engine, runtime._setup
         self._engine, self._runner, self._cuda = engine, engine.runner, setup.device.type == "cuda"
         self._facts = _facts(runtime._name, setup.precision, setup.memory.kv_cache)
-        self._facts["device"] = describe(setup.device)["device"]
+        self._facts["source"] = f"{describe(setup.device)['device']}, with {setup.weights or 'the default'} weights"
         self._timed: list[Measurement] = []
         engine.runner = cast(Runner, self)
 
@@ -66,18 +66,19 @@ class Stopwatch:
         return event
 
 
-def read_costs(path: Path, loaded: FullSize) -> list[Measurement]:
-    """From a file that `Stopwatch` wrote for the same model and settings."""
+def read_costs(path: Path, loaded: FullSize) -> tuple[list[Measurement], str]:
+    """From a file that `Stopwatch` wrote for the same model and settings; and what they were measured on."""
     wanted = _facts(loaded.name, loaded.precision, loaded.memory.kv_cache)
     try:
         stored = json.loads(path.read_bytes())
         facts, measured = {name: stored[name] for name in wanted}, list(map(_measurement, stored["batches"]))
+        source = str(stored["source"])
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InvalidInput(f"{path} cannot be read as a file of stage costs: {error!r}") from error
     for name, value in wanted.items():
         if facts[name] != value:
             raise InvalidInput(f"{path} was measured with the {name} {facts[name]}, and this plan has {value}")
-    return measured
+    return measured, source
 
 
 def _facts(model: str, precision: str, kv_cache: str | None) -> dict[str, Any]:

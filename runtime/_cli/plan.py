@@ -21,9 +21,9 @@ def plan(arguments: Namespace) -> None:
     card, precision = find_card(arguments.gpu), Precision(arguments.precision)
     with progress():
         loaded = FullSize(arguments.model, precision, choose_kv_cache(arguments.kv_cache), arguments.context_tokens)
-        measured = read_costs(Path(arguments.costs), loaded) if arguments.costs else []
+        measured, source = read_costs(Path(arguments.costs), loaded) if arguments.costs else ([], None)
         report = Planner(loaded).report(arguments.gpu, arguments.seconds)
-        report["simulated"] = simulate(StageCosts(loaded, card, measured), arguments.seconds)
+        report["simulated"] = simulate(StageCosts(loaded, card, measured), arguments.seconds) | {"measured_on": source}
     if arguments.json:
         print(json.dumps(report))
         return
@@ -43,7 +43,7 @@ def plan(arguments: Namespace) -> None:
         *_simulated(report["simulated"]),
         "",
         "The first two are upper bounds, counted on meta tensors. The last is a simulation, from "
-        + (f"the stage costs in {arguments.costs}." if measured else "counted operations."),
+        + (f"stage costs measured on {source}." if measured else "counted operations."),
         "No calls were measured. `antiphon bench capacity` measures.",
         sep="\n",
     )

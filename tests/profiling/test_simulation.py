@@ -128,7 +128,8 @@ def test_a_real_runtime_writes_the_costs_that_plan_takes(tmp_path, capsys):
         stopwatch = Stopwatch(runtime)
         run(runtime, "Hello there.")
         stopwatch.write(path)
-    measured = read_costs(path, FullSize("piper", Precision.FLOAT32))
+    measured, source = read_costs(path, FullSize("piper", Precision.FLOAT32))
+    assert (source[:3], source.endswith("with tiny weights")) == ("cpu", True)
     assert {each.batch.stage for each in measured} == {"voice.text", "voice.flow", "voice.vocoder"}
     assert all(each.batch.size == 1 and each.seconds > 0 for each in measured)
     assert main(["plan", "--model", "piper", "--costs", str(path)]) == 1
@@ -137,10 +138,21 @@ def test_a_real_runtime_writes_the_costs_that_plan_takes(tmp_path, capsys):
 
 @pytest.mark.parametrize("damage", [{"batches": 3}, {"batches": [{"stage": "tick"}]}, {"model": "moshi"}, None])
 def test_a_bad_file_of_costs_is_refused_by_name(tmp_path, capsys, damage):
-    path, whole = tmp_path / "costs.json", {"model": "piper", "precision": "bfloat16", "kv_cache": None, "batches": []}
+    path = tmp_path / "costs.json"
+    whole = {"model": "piper", "precision": "bfloat16", "kv_cache": None, "source": "a card", "batches": []}
     path.write_text(json.dumps(whole | damage) if damage else "{")
     assert main(["plan", "--model", "piper", "--costs", str(path)]) == 1
     assert str(path) in capsys.readouterr().err
+
+
+def test_plan_says_what_its_costs_were_measured_on(tmp_path, capsys):
+    path, batch = tmp_path / "costs.json", {"stage": "tick", "shape": [1920], "size": 1, "keys": {}, "ms": 0.5}
+    facts = {"model": "mimi", "precision": "bfloat16", "kv_cache": None, "source": "a card"}
+    path.write_text(json.dumps(facts | {"batches": [batch]}))
+    assert main(["plan", "--model", "mimi", "--seconds", "1", "--costs", str(path), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)["simulated"]
+    assert (result["measured_on"], result["measured_stages"]) == ("a card", ["tick"])
+    assert result["first_audio_alone_ms"] == pytest.approx(0.5 + 0.15, abs=0.11)  # and the host's time, and its sleep
 
 
 def test_a_context_too_small_for_the_callers_is_a_result_and_no_error():
