@@ -45,7 +45,7 @@ class FrameCall(ABC):
                 self._note(piece)
                 continue
             assert isinstance(piece, np.ndarray)
-            self._partial = np.concatenate([self._partial, piece])
+            self._partial = np.concatenate([self._partial, piece]) if len(self._partial) else piece
             while len(self._partial) >= self._frame_samples:
                 await self._frame()
         if len(self._partial):

@@ -8,15 +8,17 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Self
 
 from numpy.typing import NDArray
 
 from antiphon._audio.intake import Intake
 from antiphon._checks import as_json, check_number, check_text
+from antiphon._doorbell import Doorbell
 from antiphon._engine import Engine
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Done, Event, Reason
@@ -45,6 +47,7 @@ class Session:
         self._owner = owner  # keeps the runtime alive
         self._engine = engine
         self._intake = Intake(plan.input_rate)
+        self._bell: Doorbell | None = None  # of the event loop that reads it
         self._sending = threading.Lock()  # resampling has state, and is too slow for the engine's lock
         self._finished = threading.Event()  # released, and `on_finish` has returned
         self._callback = on_finish and threading.Thread(target=self._finish, args=[on_finish], name="antiphon-finish")
@@ -132,11 +135,14 @@ class Session:
         """The next event, or None after `Done`. Raises TimeoutError if none comes within `timeout` seconds."""
         arrived = threading.Event()
         deadline = time.monotonic() + (math.inf if timeout is None else check_number("timeout", timeout))
-        with self._woken_by(arrived.set):
+        try:
             while (event := self._poll(arrived.set)) is False:
                 if not arrived.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX)):
                     raise TimeoutError(f"no event came within {timeout:g} s")
                 arrived.clear()
+        except BaseException:
+            self._forget(arrived.set)
+            raise
         return event
 
     def __iter__(self) -> Self:
@@ -151,16 +157,17 @@ class Session:
         return self
 
     async def __anext__(self) -> Event:
-        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(arrived.set)
-
-        with self._woken_by(wake):
+        loop = asyncio.get_running_loop()
+        if not self._bell or self._bell.loop is not loop:
+            self._bell = Doorbell.of(loop)
+        wake = partial(self._bell.ring, (arrived := asyncio.Event()).set)
+        try:
             while (event := self._poll(wake)) is False:
                 await arrived.wait()
                 arrived.clear()
+        except BaseException:
+            self._forget(wake)
+            raise
         if event:
             return event
         raise StopAsyncIteration
@@ -216,14 +223,10 @@ class Session:
                 engine.wake()
             return core.read()
 
-    @contextmanager
-    def _woken_by(self, wake: Callable[[], None]) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:  # a timeout or a cancelled task leaves no reader behind
-            with self._engine.lock, suppress(ValueError):
-                self._core.output.readers.remove(wake)
-            raise
+    def _forget(self, wake: Callable[[], None]) -> None:
+        """So that a timeout or a cancelled task leaves no reader behind."""
+        with self._engine.lock, suppress(ValueError):
+            self._core.output.readers.remove(wake)
 
     def _finish(self, on_finish: Callable[[Session], object]) -> None:
         """On a thread of its own, so that a slow callback holds up no other session."""

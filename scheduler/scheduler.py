@@ -149,12 +149,13 @@ class Scheduler:
         """Resumes parked tasks, parents first, until none can go on."""
         while not session.ending:
             try:
-                task = min((task for task, ready in session.parked.items() if ready()), key=_nesting, default=None)
+                tasks = [task for task, ready in session.parked.items() if ready()]
             except Exception as error:
                 self._abort(session, error)
                 break
-            if task is None:
+            if not tasks:
                 return
+            task = min(tasks, key=_nesting) if len(tasks) > 1 else tasks[0]
             del session.parked[task]
             self._resume(task, None)
         if session.ending and not session.done:

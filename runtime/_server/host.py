@@ -8,7 +8,6 @@ import socket
 import sys
 import threading
 import warnings
-from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from antiphon._audio.clips import read_clip
+from antiphon._doorbell import Doorbell
 from antiphon._runtime import Runtime
 from antiphon._server.config import Config
 from antiphon._server.hosted import Hosted
@@ -38,10 +38,9 @@ class Host:
         self.status: asyncio.Future[int] = asyncio.Future()  # of the process
         self.runtime: Runtime | None = None
         self._loop = asyncio.get_running_loop()
+        self._bell = Doorbell.of(self._loop)
         self._sessions: dict[int, Hosted] = {}
         self._wanted: set[int] = set()  # opening, and not yet closed
-        self._ready: deque[Hosted] = deque()  # filled by the engine's thread
-        self._pumping = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing: set[asyncio.Task[None]] = set()
         self._planners = ThreadPoolExecutor(PLANNERS)
@@ -128,7 +127,7 @@ class Host:
 
         def admit() -> None:
             if key in self._wanted:
-                self._sessions[key] = Hosted(key, runtime._start(plan, options.text), plan, self.pipe, self._wake)
+                self._sessions[key] = Hosted(key, runtime._start(plan, options.text), plan, self.pipe, self._bell)
 
         await self._with_room(lambda: runtime._engine.scheduler.check_room(bool(settings.get("live"))))
         options, plan = await self._loop.run_in_executor(self._planners, self._plan, runtime, settings)
@@ -160,25 +159,9 @@ class Host:
     async def _measure(self) -> bytes:
         return self._metrics.text()
 
-    def _wake(self, hosted: Hosted) -> None:
-        """From any thread. One turn of the loop serves a whole wave."""
-        self._ready.append(hosted)
-        if not self._pumping:
-            self._pumping = True
-            self._soon(self._pump)
-
-    def _pump(self) -> None:
-        self._pumping = False
-        while self._ready:
-            self._ready.popleft().woken()
-
     def _watch(self, runtime: Runtime) -> None:
         runtime._engine.join()
-        self._soon(lambda: self._exit(1))
-
-    def _soon(self, callback: Callable[[], None]) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(callback)
+        self._bell.ring(lambda: self._exit(1))
 
     def _orphaned(self) -> None:
         if not self.runtime:  # a load cannot be interrupted

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from antiphon._doorbell import Doorbell
 from antiphon._server.pipe import WINDOW, Asked, Pipe, Refused
 from antiphon._session import Session
 from antiphon.scheduler.errors import AntiphonError, Closed
@@ -18,10 +19,10 @@ REMEMBERED_RESPONSES = 64  # that can still be truncated
 
 
 class Hosted:
-    def __init__(self, key: int, session: Session, plan: Plan, pipe: Pipe, wake: Callable[["Hosted"], None]) -> None:
+    def __init__(self, key: int, session: Session, plan: Plan, pipe: Pipe, bell: Doorbell) -> None:
         self.plan = plan
         self._key, self._session, self._pipe = key, session, pipe
-        self._wake = lambda: wake(self)
+        self._wake = lambda: bell.ring(self.woken)
         self._credit = WINDOW
         self._waiting = False  # for the engine to call `_wake`
         self._held = self._closed = False  # `_held` is for as long as it is being opened again
