@@ -12,6 +12,9 @@ from harness import load, run, silence, sound
 from scripted import last_prompt, scripted
 from serving import tiny
 
+from antiphon._server.config import WireLimits
+from antiphon._server.realtime.conversation import Conversation, _parsed
+from antiphon._server.realtime.duplex import Duplex
 from antiphon._server.realtime.pcm import DELTA_BYTES, Decoder, Encoder, Format
 from antiphon.scheduler.events import Audio
 
@@ -321,6 +324,37 @@ def test_a_speech_model_reads_text_items_in_the_voice_of_each_response():
             caller.send("response.create", response={"audio": john})
             assert caller.until("response.done").audio == spoken[1]
         assert spoken[0] == spoken[2] != spoken[1]
+
+
+def test_a_speech_models_text_outlasts_any_refused_request():
+    with tiny("piper", "--limit", "input_characters=20") as server, calling(server, seed=0) as caller:
+        expected = caller.ask("Good day to").audio
+        caller.tell("Good day to")
+        caller.tell("everyone.")  # with the space between them, one character too many
+        assert "at most 20 characters may wait" in caller.error()["message"]
+        caller.send("response.create", response={"tools": [{"type": "function", "name": "clock"}]})
+        assert "tools" in caller.error()["message"]
+        caller.send("response.create")
+        assert caller.until("response.done").audio == expected != b""
+
+
+def test_an_event_is_known_only_by_its_exact_type(server):
+    with calling(server) as caller:
+        for kind in ("session_update", "input.audio.buffer.clear"):
+            caller.send(kind, session={})
+            assert caller.error()["code"] == "unknown_event"
+
+
+@pytest.mark.parametrize("dialect", [Conversation, Duplex])
+def test_every_handler_has_its_type_of_event(dialect):
+    handlers = {name for name in dir(dialect) if name.startswith("on_")}
+    assert handlers == {"on_" + kind.replace(".", "_") for kind in dialect.event_types}
+
+
+@pytest.mark.parametrize("output", ['"Paris", "temp": 20', '1, "output": 2', "Paris", "", "[" * 100 + "]" * 100])
+def test_a_tools_output_that_is_not_one_json_value_stays_text(output):
+    assert _parsed(output, WireLimits()) == output
+    assert _parsed(json.dumps([output[:20]]), WireLimits()) == [output[:20]]
 
 
 def test_an_update_that_follows_a_request_does_not_have_it_answered_twice():

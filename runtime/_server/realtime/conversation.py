@@ -1,5 +1,6 @@
 """The client's half of a conversation: the protocol's events as input to the session."""
 
+import json
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
@@ -32,6 +33,14 @@ class Conversation:
     """Each `on_` method takes the client's event of that name."""
 
     nothing_to_cancel: ClassVar[str] = "response_cancel_not_active"
+    event_types: ClassVar[frozenset[str]] = frozenset(
+        {
+            "session.update",
+            *(f"input_audio_buffer.{verb}" for verb in ("append", "commit", "clear")),
+            *(f"conversation.item.{verb}" for verb in ("create", "truncate", "delete", "retrieve")),
+            *(f"response.{verb}" for verb in ("create", "cancel")),
+        }
+    )
 
     def __init__(self, out: Speaking) -> None:
         self.id = new_id("sess")
@@ -65,9 +74,9 @@ class Conversation:
                 event = await self.line.socket.receive()
                 emitted, event_id = self.line.emitted, event.text("event_id", ID_CHARACTERS)
                 kind = event.required("type", event.text("type", ID_CHARACTERS))
-                if not (handle := getattr(self, f"on_{kind.replace('.', '_')}", None)):
+                if kind not in self.event_types:
                     raise Coded("unknown_event", f"there is no event of the type {kind!r}")
-                await handle(event)
+                await getattr(self, f"on_{kind.replace('.', '_')}")(event)
             except (Idle, TooFast):
                 raise
             except Closed:  # the session's last events are on their way, and say why
@@ -161,9 +170,10 @@ class Conversation:
             raise QueueFull(f"{MOST_ORDERS} responses are already waiting")
         aside = given.choice("conversation", ("auto", "none")) == "none"
         text = " ".join(filter(None, (self._words(item) for item in given.objects("input"))))
-        settings, note, script = await self.settings.updated(given), None, self._script
+        settings, note = await self.settings.updated(given), None
+        reads_script = self.facts.kind is Kind.SPEECH and not text
         if self.facts.kind is Kind.SPEECH:
-            text, self._script = (text, self._script) if text else (" ".join(self._script), [])
+            text = text or " ".join(self._script)
         elif aside:
             if Aside not in self.facts.notes or not settings.audio or not text:
                 raise Unsupported(
@@ -177,9 +187,10 @@ class Conversation:
                 replace(settings, instructions=self.settings.instructions),
             )
         if not await self._apply(settings) and self.facts.kind is Kind.SPEECH:
-            self._script = script
             raise Unsupported("this model's settings cannot change until the response before this one is done")
         self._ask(Order(replace(self._applied, output=settings.output), metadata, aside), text, note)
+        if reads_script:  # only now, so that a refused request can be tried again
+            self._script = []
         if self.facts.revises:
             await self._apply(self.settings)
         elif self.facts.kind is Kind.TURN:  # what it began with holds for the rest of the call
@@ -234,7 +245,10 @@ class Conversation:
             self.session.note(Said(text))
             self._unanswered = False
         elif self.facts.kind is Kind.SPEECH and text:
-            if sum(map(len, self._script)) + len(text) > (most := self.facts.limits.input_characters):
+            # Spaces will join them.
+            if sum(map(len, self._script)) + len(self._script) + len(text) > (
+                most := self.facts.limits.input_characters
+            ):
                 raise QueueFull(f"at most {most:,} characters may wait for a response (limit: input_characters)")
             self._script.append(text)
         else:
@@ -285,6 +299,7 @@ class Conversation:
 
 def _parsed(output: str, limits: WireLimits) -> object:
     """A tool's output is a string on the wire, and most often holds JSON."""
-    with suppress(InvalidInput):
-        return parse(f'{{"output": {output}}}', limits).values["output"]
+    with suppress(InvalidInput, ValueError):
+        parse(f'{{"output": {output}}}', limits)  # for its limits. Text that is not one value may pass it
+        return json.loads(output)
     return output

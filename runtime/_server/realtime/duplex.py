@@ -71,6 +71,7 @@ class DuplexSpeaking(Speaking):
 
 class Duplex(Conversation):
     nothing_to_cancel: ClassVar[str] = "response_not_active"
+    event_types = Conversation.event_types | {"playback.ack", "session.heartbeat", "session.event_ack", "session.close"}
     line: Journal
 
     def __init__(self, out: DuplexSpeaking) -> None:
