@@ -114,7 +114,11 @@ class Engine:
         self._flight = self._launch_next(previous)
         if not previous:
             return self._flight is not None
-        rows = self._land(previous)
+        try:
+            rows = self._land(previous)
+        except ModelError as error:  # any other is the device's, and stops the engine
+            self._fail(previous.wave, error)
+            return True
         if not self._flight and self.scheduler.lookahead:  # so that the device works while these rows are delivered
             self._flight = self._launch_next(previous, landed=True)
         with self.lock:
@@ -138,14 +142,17 @@ class Engine:
                 slots = [call.task.session.slot for call in wave]
                 result = self.runner.launch(stage, slots, [call.inputs for call in wave])
         except Exception as error:
-            with self.lock:
-                self.scheduler.fail(wave, error)
-            self.wake()
+            self._fail(wave, error)
             return None
         usage = self.usage[stage.name]
         usage.steps += 1
         usage.rows += len(wave)
         return _Flight(wave, result, stage.name, time.perf_counter() - started)
+
+    def _fail(self, wave: list[Call], error: Exception) -> None:
+        with self.lock:
+            self.scheduler.fail(wave, error)
+        self.wake()
 
     def _land(self, flight: _Flight) -> Rows:
         started = time.perf_counter()

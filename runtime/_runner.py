@@ -11,6 +11,7 @@ from antiphon._batches import Inputs, collate, padded, warm_up_batches
 from antiphon.kernels._checking import as_tuple
 from antiphon.model_defs.memory import Packing
 from antiphon.model_defs.stage import Stage
+from antiphon.scheduler.errors import ModelError
 from antiphon.scheduler.pages import SCRATCH
 
 Rows = Iterable[Any]
@@ -108,12 +109,12 @@ class Runner:
                     self.launch(stage, [SCRATCH] * len(inputs), inputs)()
 
     def launch(self, stage: Stage, slots: list[int], inputs: Inputs) -> Callable[[], Rows]:
-        """Starts the batch. The result waits for it and gives a row for each call, then any padding."""
+        """Starts the batch. The result waits for it and gives a row for each call, or raises ModelError."""
         graphed = stage.graphed and self._capture is not None
         columns, lengths = arguments(stage, slots, inputs, graphed)
         if self._capture is None and not self._cuda:
             outputs = as_tuple(stage.forward(*columns, **lengths))
-            return lambda: _rows(outputs)
+            return lambda: _rows(outputs, len(slots))
 
         shape = _Shape(stage, tuple(column.shape for column in columns))
         if shape in self.graphs:
@@ -132,7 +133,7 @@ class Runner:
         def result() -> Rows:
             if done:
                 done.synchronize()
-            return _rows(step.outputs.views(landed))
+            return _rows(step.outputs.views(landed), len(slots))
 
         return result
 
@@ -152,7 +153,12 @@ def arguments(stage: Stage, slots: list[int], inputs: Inputs, graphed: bool) -> 
     return [torch.from_numpy(column) for column in columns], lengths
 
 
-def _rows(outputs: Sequence[Tensor]) -> Rows:
+def _rows(outputs: Sequence[Tensor], calls: int) -> Rows:
     """Arrays are copied: a view would keep the whole batch alive, and let one caller see another's audio."""
-    columns = [t.tolist() if t.dim() == 1 else [row.copy() for row in t.numpy()] for t in outputs]
+    try:
+        columns = [t[:calls].tolist() if t.dim() == 1 else [row.copy() for row in t.numpy()[:calls]] for t in outputs]
+    except (TypeError, IndexError, AttributeError) as error:
+        raise ModelError(f"a stage's output cannot be read as rows: {error}") from error
+    if {len(column) for column in columns} != {calls}:
+        raise ModelError(f"a stage's outputs do not each have a row for its {calls} calls")
     return columns[0] if len(columns) == 1 else zip(*columns, strict=True)

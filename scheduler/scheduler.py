@@ -98,7 +98,7 @@ class Scheduler:
 
     def complete(self, wave: list[Call], rows: Iterable[Any], now: float) -> None:
         self._advance(now)
-        for call, row in zip(wave, rows, strict=False):  # padding rows follow the real ones
+        for call, row in zip(wave, rows, strict=True):
             task = call.task
             if type(call) is Repeat:
                 call.in_flight -= 1

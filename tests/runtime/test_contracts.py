@@ -749,3 +749,15 @@ def test_the_bytes_of_a_file_are_not_taken_for_pcm(cascade, container):
     soundfile.write(file := io.BytesIO(), sound(0.1), 16_000, format=container)
     with cascade.open() as session, pytest.raises(antiphon.InvalidInput, match=f"(?i){container}"):
         session.send(file.getvalue())
+
+
+@pytest.mark.parametrize("spoil", [lambda audio: audio.bfloat16(), lambda audio: audio[:0], lambda audio: audio.sum()])
+def test_an_output_that_cannot_be_read_ends_only_its_own_batch(piper, monkeypatch, spoil):
+    vocoder = piper._model.voices.get(None).vocoder
+    with piper.open(seed=0) as bystander:
+        with monkeypatch.context() as patch:
+            patch.setattr(vocoder, "forward", lambda *inputs, forward=vocoder.forward: spoil(forward(*inputs)))
+            with pytest.raises(antiphon.ModelError, match="a stage's output"):
+                run(piper, "Hello.")
+        send(bystander, ["Hello.", None])
+        assert_same(read(bystander), run(piper, "Hello."))
