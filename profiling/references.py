@@ -22,7 +22,10 @@ def reference_path(name: str) -> Path:
     top, *rest = name.split(".")
     spec = PathFinder.find_spec(top, [*sys.path, os.fspath(_UNPACKED)])
     if not spec or not spec.submodule_search_locations:
-        raise ModuleNotFoundError(f"the reference package {top} is missing: run `make references`", name=top)
+        where = (
+            "" if (_UNPACKED.parents[1] / "Makefile").exists() else " in a clone of antiphon, and run this from there"
+        )
+        raise ModuleNotFoundError(f"the reference package {top} is missing: run `make references`{where}", name=top)
     path = Path(next(iter(spec.submodule_search_locations)), *rest)
     return path if path.is_dir() else path.with_suffix(".py")
 

@@ -55,15 +55,17 @@ def choose_kv_cache(name: str | None) -> KvCache | None:
 
 def choose_attention(name: str | None, device: torch.device, kv_cache: KvCache | None = None) -> str:
     """The environment's choice is for cards only, so that one setting can serve a machine's every process."""
+    if name is None and device.type != "cuda":
+        return "torch"
     chosen = os.environ.get("ANTIPHON_ATTENTION") or "vllm" if name is None else name
     if chosen not in ("vllm", "flashinfer"):
         source = "ANTIPHON_ATTENTION" if name is None else "attention"
         raise Unsupported(f"{source} {chosen!r} is not supported: use vllm or flashinfer")
-    if name is not None and device.type != "cuda":
+    if device.type != "cuda":
         raise Unsupported(f"attention {name!r} needs a CUDA device: on a {device.type}, attention runs in torch")
-    if chosen == "flashinfer" and device.type == "cuda" and kv_cache in (KvCache.INT8, KvCache.INT4):
+    if chosen == "flashinfer" and kv_cache in (KvCache.INT8, KvCache.INT4):
         raise Unsupported(f"FlashInfer cannot read {kv_cache} pages: use attention='vllm', or kv_cache='fp8'")
-    return chosen if device.type == "cuda" else "torch"
+    return chosen
 
 
 def free_bytes(device: torch.device) -> float:

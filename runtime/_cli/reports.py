@@ -25,7 +25,7 @@ def doctor(arguments: Namespace) -> None:
         return
     kernels = facts.pop("kernels")
     print(*(f"{name:<20}{value}" for name, value in facts.items()), "kernels", sep="\n")
-    print(*(f"  {name:<18}{backend}" for name, backend in kernels.items()), sep="\n")
+    print(*(f"  {name:<{max(map(len, kernels)) + 2}}{backend}" for name, backend in kernels.items()), sep="\n")
 
 
 def bench(arguments: Namespace) -> None:

@@ -186,6 +186,7 @@ def test_flashinfer_is_chosen_by_argument_or_environment_and_refused_where_it_ca
     with pytest.raises(antiphon.Unsupported, match="needs a CUDA device"):
         antiphon.Runtime("piper", device="cpu", attention="flashinfer")
     monkeypatch.setenv("ANTIPHON_ATTENTION", "flash")
+    assert choose_attention(None, torch.device("cpu")) == "torch"
     with pytest.raises(antiphon.Unsupported, match="ANTIPHON_ATTENTION 'flash' is not supported"):
         choose_attention(None, cuda)
 

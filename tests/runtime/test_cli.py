@@ -150,7 +150,7 @@ def test_doctor_names_the_back_end_of_each_kernel(capsys):
     facts = report(capsys, "doctor", "--device", "cpu")
     assert {facts["kernels"][name] for name in ("sample", "paged_attention", "stream_conv")} == {"torch"}
     assert main(["doctor"]) == 0
-    assert "paged_attention" in capsys.readouterr().out
+    assert ["relative_attention", "torch"] in map(str.split, capsys.readouterr().out.splitlines())
 
 
 def test_the_microphone_without_a_sound_device(capsys, monkeypatch):
