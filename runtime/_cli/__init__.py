@@ -18,6 +18,7 @@ _BENCHMARKS = {
     "serve": ("serve_bench", "what the server adds to the library's latency"),
     "waves": ("waves_bench", "deadline waves beside first-come-first-served, in simulation"),
     "kernels": ("kernel_bench", "each kernel beside its baselines"),
+    "precision": ("precision_bench", "the error of each narrower precision, on trained weights"),
     "policy": ("policy_bench", "MiniCPM-o's duplex policy beside a loop over rows"),
     "token2wav": ("token2wav_bench", "MiniCPM-o's codec beside stepaudio2"),
     "mimi": ("mimi_bench", "the codec of Moshi and PersonaPlex beside the moshi package's"),

@@ -15,8 +15,10 @@ from packaging.requirements import Requirement
 
 import antiphon
 from antiphon._cli import main
+from antiphon.model_defs.memory import KvCache
+from antiphon.model_defs.model import Precision
 from antiphon.model_defs.piper import phonemes
-from antiphon.profiling import gpu_check, graph_check, host_bench, policy_bench, voice_bundle
+from antiphon.profiling import gpu_check, graph_check, host_bench, policy_bench, precision_bench, voice_bundle
 from antiphon.profiling.counting import count
 from antiphon.profiling.tables import markdown
 
@@ -166,7 +168,16 @@ sys.path.insert(0, {str(ROOT / "build" / "vllm")!r})
 nvml = types.SimpleNamespace(nvmlInit=int, nvmlShutdown=int, nvmlDeviceGetCount=lambda: 1)
 sys.modules["vllm.third_party"] = types.SimpleNamespace(__path__=[], pynvml=nvml)
 sys.modules["vllm.third_party.pynvml"] = nvml
-import vllm.v1.attention.ops.triton_unified_attention
+import vllm.v1.attention.ops.int4_per_token_head
 print("vllm.platforms.cuda" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).endswith("True\n")
+
+
+@pytest.mark.full
+def test_narrower_pages_cost_a_trained_thinker_more():
+    settings = [(Precision.FLOAT32, pages) for pages in (KvCache.INT8, KvCache.FP8, KvCache.INT4)]
+    rows = precision_bench.thinker_rows(torch.device("cpu"), settings, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    int8, fp8, int4 = (row["KL"] for row in rows)
+    assert 0 < int8 < 0.003 < fp8 < int4 < 0.15
+    assert rows[0]["same top token, %"] > 96
