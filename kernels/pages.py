@@ -168,27 +168,20 @@ def turn_heads(x: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
 
 
 @jit()
-def store_heads(
-    heads_ptr: tl.tensor, scales_ptr: tl.tensor | None, x: tl.tensor, wanted: tl.tensor, STORED: tl.constexpr
-) -> None:
-    """`Pages.write` for turned heads, float32 [heads, channels]. The pointers and `wanted` are [heads, 1]."""
-    kind: tl.constexpr = heads_ptr.dtype.element_ty
+def narrow_heads(x: tl.tensor, kind: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """What `Pages.write` stores for turned heads, float32 [heads, channels], and their scales, where it has them."""
+    scales = 1.0
     if kind == tl.uint8:
         low, high = tl.minimum(tl.min(x, 1, keep_dims=True), 0.0), tl.maximum(tl.max(x, 1, keep_dims=True), 0.0)
         scales = tl.maximum((high - low) / 15, _LEAST)
         zero = tl.floor(0.5 - low / scales)
         steps = tl.clamp(tl.floor(x / scales + 0.5) + zero, 0.0, 15.0).to(tl.int32)
         first, second = tl.split(tl.reshape(steps, (x.shape[0], x.shape[1] // 2, 2)))
-        byte = tl.arange(0, x.shape[1] // 2)[None, :]
-        tl.store(heads_ptr + byte, first | (second << 4), wanted & (byte < STORED // 2))
-        bits = (scales.to(tl.int32, bitcast=True) & -16) | zero.to(tl.int32)
-        tl.store(scales_ptr, bits.to(tl.float32, bitcast=True), wanted)
-    else:
-        if kind == tl.int8:
-            scales = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) / 127, _LEAST)
-            tl.store(scales_ptr, scales, wanted)
-            x = tl.floor(x / scales + 0.5)
-        elif kind == tl.float8e4nv:
-            x = tl.clamp(x, -_FP8_MOST, _FP8_MOST)
-        column = tl.arange(0, x.shape[1])[None, :]
-        tl.store(heads_ptr + column, x, wanted & (column < STORED))
+        x = first | (second << 4)
+        scales = ((scales.to(tl.int32, bitcast=True) & -16) | zero.to(tl.int32)).to(tl.float32, bitcast=True)
+    elif kind == tl.int8:
+        scales = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) / 127, _LEAST)
+        x = tl.floor(x / scales + 0.5)
+    elif kind == tl.float8e4nv:
+        x = tl.clamp(x, -_FP8_MOST, _FP8_MOST)
+    return x.to(kind), scales

@@ -8,7 +8,7 @@ from ._checking import CHECKED_PAGES, checked
 from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
 from ._tuning import tuned
 from .norm import normalise, normalised
-from .pages import INT4, Pages, store_heads, turn_heads, turn_size
+from .pages import INT4, Pages, narrow_heads, turn_heads, turn_size
 
 Rotation = tuple[Tensor, Tensor]  # cos and sin, float32 [N, D], half-split, with sin's first half negated
 HeadNorms = tuple[Tensor, Tensor, float]  # the weights of Q and of K, [D], and eps
@@ -132,12 +132,16 @@ def _rope_write(
     cell = tl.load(cells_ptr + token)
     page, offset = cell // PAGE_SIZE, cell % PAGE_SIZE
     own = row % BRANCHES * KV_HEADS + head - tl.where(is_v, HEADS + KV_HEADS, HEADS)
+    stored, scales = narrow_heads(x * 0.5**TURN_STAGES, k_ptr.dtype.element_ty)
     elements: tl.constexpr = STORED // 2 if TURN_STAGES else STORED
-    target = tl.where(is_v, v_ptr, k_ptr) + page * PAGE_STRIDE + (offset * BRANCHES * KV_HEADS + own) * elements
-    scales = None
+    element = tl.arange(0, stored.shape[1])[None, :]
+    at = page * PAGE_STRIDE + (offset * BRANCHES * KV_HEADS + own) * elements + element
+    tl.store(k_ptr + at, stored, ~is_q & ~is_v & (element < elements))
+    tl.store(v_ptr + at, stored, is_v & real & (element < elements))
     if k_scales_ptr is not None:
-        scales = tl.where(is_v, v_scales_ptr, k_scales_ptr) + page * SCALES_STRIDE + own * PAGE_SIZE + offset
-    store_heads(target, scales, x * 0.5**TURN_STAGES, real & ~is_q, STORED)
+        scale_at = page * SCALES_STRIDE + own * PAGE_SIZE + offset
+        tl.store(k_scales_ptr + scale_at, scales, ~is_q & ~is_v)
+        tl.store(v_scales_ptr + scale_at, scales, is_v & real)
 
 
 @jit()
