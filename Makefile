@@ -42,6 +42,7 @@ test-full: test resolve-arm build/clients
 	$(PIP) --editable ".[ray]"
 	$(BIN)/pytest -q -m full
 	$(if $(CARD),,$(INTERPRET) $(IN_PAIRS) -m full $(TRITON_TESTS))
+	$(if $(CARD),,$(INTERPRET) $(IN_PAIRS) -m "not full" $(TRITON_TESTS) --backwards)
 
 # mypy and import-linter cannot follow the folders' mapping onto one package, so they read a copy laid out as installed.
 lint: .venv/.test
@@ -59,7 +60,7 @@ parity: .venv/.test references
 	$(BIN)/pytest -v -s -m parity -k "$(PARITY_$(MODEL))" tests/model_defs
 
 bench: .venv/.test references
-	for name in voice host serve waves kernels policy token2wav mimi codecs; do $(BIN)/antiphon bench $$name || exit; done
+	for name in voice host serve waves kernels precision policy token2wav mimi codecs; do $(BIN)/antiphon bench $$name || exit; done
 
 references: build/references
 

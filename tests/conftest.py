@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT / "build" / "vllm"))  # vLLM's Python files, where the package itself is not installed
@@ -15,6 +16,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not torch.cuda.is_available():  # otherwise vLLM, finding no driver, puts placeholders in place of its kernels
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if INTERPRETED:
         import interpreter
 
@@ -26,8 +29,6 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     """Triton reads TRITON_INTERPRET once, so without a GPU its tests need a process of their own: see the Makefile."""
     if collection_path.name.startswith("test_triton_") and not INTERPRETED:
-        import torch
-
         return not torch.cuda.is_available() or None
     return None
 

@@ -19,12 +19,9 @@ def device():
     return device
 
 
-@pytest.fixture(params=["float32", "half"])
+@pytest.fixture(params=["float32", "bfloat16"])
 def dtype(request, device):
-    """The interpreter's bfloat16 truncates where a GPU rounds, and its products are wrong, so float16 stands in."""
-    if request.param == "float32":
-        return torch.float32
-    return torch.bfloat16 if device.type == "cuda" else torch.float16
+    return getattr(torch, request.param)
 
 
 @pytest.fixture

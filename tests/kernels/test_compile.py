@@ -1,114 +1,138 @@
-"""Compiles every Triton kernel for H100 and GB200, as the public functions launch it. Needs no GPU."""
+"""Compiles what the full-size models launch, for H100 and GB200. Needs no GPU."""
 
 import ast
-import pkgutil
-import re
-import subprocess
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 
-import launches
 import pytest
 import torch
 
 from antiphon import kernels
-from antiphon.kernels import _tuning
+from antiphon._sizing import MOST_SESSIONS
+from antiphon.kernels import _triton, _tuning
+from antiphon.model_defs.memory import KvCache
+from antiphon.model_defs.registry import MODELS
 
-triton = pytest.importorskip("triton")
+launch_log = pytest.importorskip("launch_log", reason="needs Triton")
+tl = _triton.tl
 
-SHARED_BYTES = 227 * 1024  # per block, on both cards
-GROUPS = [module.name for module in pkgutil.iter_modules(launches.__path__)]
+FILES = list(Path(kernels.__file__).parent.glob("*.py"))
+PAGELESS = ("mimi", "piper")
+# Between them, these launch every kernel.
+SAMPLE = [
+    ("personaplex", "fp8", "int4"),
+    ("voicechat", "fp8", "fp8"),
+    ("easymagpie", "bfloat16", None),
+    ("minicpm-o", "bfloat16", "int8"),
+    ("piper high", "bfloat16", None),
+]
+EVERY_SETTING = [(model, precision, None) for model in (*MODELS, "piper high") for precision in ("bfloat16", "float32")]
+EVERY_SETTING += [(model, "fp8", kind) for model in MODELS if model not in PAGELESS for kind in KvCache]
+
+both_cards = pytest.mark.parametrize("architecture", [90, 100], ids="sm_{}".format)
 
 
-def launched_in(files):
-    """The names in every `name[grid](...)` of these kernel files."""
+def launched_in(*paths):
+    """The names in every `name[grid](...)` of these files."""
     return {
         node.func.value.id
-        for path in Path(kernels.__file__).parent.glob("*.py")
-        if path.stem in files
+        for path in paths
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript) and isinstance(node.func.value, ast.Name)
     }
 
 
-@pytest.fixture(params=[90, 100], ids="sm_{}".format)
-def compiled(request, monkeypatch):
-    """Turns each launch into a compilation for the card, by Triton's own launch path, and collects the results."""
-    if kernels.backends("cpu", torch.float32)["sample"] != "torch":
-        pytest.skip("the interpreter compiles nothing")
-    target = triton.backends.compiler.GPUTarget("cuda", request.param, 32)
-    card = SimpleNamespace(
-        get_current_device=lambda: target, get_current_stream=lambda _: 0, get_current_target=lambda: target
-    )
-    monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=card))
-    monkeypatch.setattr(_tuning, "architecture", lambda _: request.param)
-    results, run = {}, triton.JITFunction.run
-
-    def compile_only(self, *args, warmup, **kwargs):
-        kernel = run(self, *args, warmup=True, **kwargs)
-        results[kernel.hash] = kernel
-
-    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-    for found in pkgutil.iter_modules(kernels.__path__):
-        if hasattr(module := import_module(f"antiphon.kernels.{found.name}"), "use_triton"):
-            monkeypatch.setattr(module, "use_triton", lambda _: True)
-    return results
+def assert_no_faults(launches):
+    faults = [fault for launch in launches for fault in launch.faults()]
+    assert not faults, "\n".join(faults)
 
 
-def assert_all_fit(compiled, cubin):
-    problems = []
-    for kernel in compiled.values():
-        cubin.write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-        stack, facts = int(re.search(r"STACK:(\d+)", usage)[1]), kernel.metadata
-        if stack or facts.shared > SHARED_BYTES:
-            problems.append(f"{kernel.name} {kernel.src.constants}, {facts.num_warps} warps: {stack=}, {facts.shared=}")
-    assert not problems, "\n".join(problems)
+def assert_none_compiles_in_a_call(card, stages):
+    known = set(card.launches)
+    card.serve(stages)
+    late = [f"{launch.name} in {launch.when}" for key, launch in card.launches.items() if key not in known]
+    assert not late, f"compiled during a call: {late}"
 
 
-def test_every_kernel_file_is_launched():
-    covered = {name for group in GROUPS for name in import_module(f"launches.{group}").KERNELS}
-    assert not launched_in({path.stem for path in Path(kernels.__file__).parent.glob("*.py")} - covered)
+def run_the_sample(card):
+    for setting in SAMPLE:
+        card.load(*setting, sessions=1)
+        card.warm_up(card.model.stages, slice(1))
 
 
 def test_every_kernel_has_launch_settings_and_every_reference_is_checked():
     named = kernels.backends("cpu", torch.float32)
     for path in Path(kernels.__file__).parent.glob("[a-z]*.py"):
         members = vars(import_module(f"antiphon.kernels.{path.stem}"))
-        assert all(isinstance(members[name], _tuning.Tuned) for name in launched_in({path.stem}))
+        assert all(isinstance(members[name], _tuning.Tuned) for name in launched_in(path))
         assert all(name in named for name in members if f"{name}_reference" in members)
 
 
-@pytest.mark.parametrize("group", GROUPS)
-def test_every_kernel_compiles_once_and_fits(compiled, tmp_path, group):
-    launcher = import_module(f"launches.{group}")
-    launcher.run(rows=64)
-    large = set(compiled)
-    launcher.run(rows=1)  # as start-up does, since only a small batch may split a convolution
-    assert {kernel.name for key, kernel in compiled.items() if key not in large} <= {"_sum_splits"}
-    assert {kernel.name for kernel in compiled.values()} >= launched_in(launcher.KERNELS)
-    assert_all_fit(compiled, tmp_path / "kernel.cubin")
+@both_cards
+def test_the_first_and_last_launch_of_every_kernel_compile_and_fit(architecture):
+    with launch_log.with_card(architecture) as card:
+        run_the_sample(card)
+        launches = list(card.launches.values())
+        first, last = ({launch.name: launch for launch in order} for order in (reversed(launches), launches))
+        assert set(first) >= launched_in(*FILES) | launch_log.PAGED_ATTENTION
+        assert_no_faults([*first.values(), *last.values()])
 
-    known = set(compiled)
-    launcher.run(rows=3)
-    assert set(compiled) == known, "a batch size or a length caused a compilation"
+
+@pytest.mark.parametrize("setting", [("cascade", "bfloat16", "int8"), SAMPLE[0]], ids=lambda setting: setting[0])
+def test_a_call_compiles_nothing(setting):
+    with launch_log.with_card(90) as card:
+        card.load(*setting, sessions=16)
+        card.warm_up(card.model.stages)
+        assert_none_compiles_in_a_call(card, card.model.stages)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("group", GROUPS)
-def test_every_other_candidate_fits(compiled, tmp_path, monkeypatch, group):
-    """At the first and the last shape at which the group launches each kernel."""
-    calls = {}
+@both_cards
+@pytest.mark.parametrize(("model", "precision", "kv_cache"), EVERY_SETTING, ids=str)
+def test_every_launch_compiles_at_start_up_and_fits(architecture, model, precision, kv_cache):
+    with launch_log.with_card(architecture) as card:
+        card.load(model, precision, kv_cache, MOST_SESSIONS)
+        # The codec is slow to run here, and is the same with any pages and in fp8.
+        stages = [stage for stage in card.model.stages if not (kv_cache and stage.name.startswith("token2wav"))]
+        card.warm_up(stages)
+        assert_none_compiles_in_a_call(card, stages)
+        assert_no_faults(card.launches.values())
 
-    def note(self, grid, *args, **named):
-        calls.setdefault(self, []).append((grid, dict(zip(self._names, args, strict=False)) | named))
 
-    monkeypatch.setattr(_tuning.Tuned, "_launch", note)
-    import_module(f"launches.{group}").run(rows=64)
-    for kernel, made in calls.items():
-        for grid, given in (made[0], made[-1]):
-            for index, settings in enumerate(kernel.candidates(given)):
-                if index != kernel.default(torch.device("meta")):
-                    kernel.fn[grid](**given, **settings)
-    assert_all_fit(compiled, tmp_path / "kernel.cubin")
+@pytest.mark.full
+@both_cards
+def test_every_other_candidate_fits(architecture):
+    """At the first and the last shape at which the sample launches each kernel."""
+    with launch_log.with_card(architecture) as card:
+        run_the_sample(card)
+        tried = [
+            (launch, each) for made in card.tunable.values() for launch, row in (made[0], made[-1]) for each in row
+        ]
+        faults = [fault for launch, settings in tried for fault in launch.faults(**settings)]
+    assert not faults, "\n".join(faults)
+
+
+@_triton.jit()
+def _shares(x_ptr: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr):
+    column = tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + column, column < length, 0.0)
+    tl.store(x_ptr + column, x / tl.sum(x), column < length)
+
+
+def test_a_spill_and_a_new_specialisation_are_seen():
+    with launch_log.with_card(90) as card:
+        x = torch.empty(2**14, device="meta")
+        for length in (32, 64, 33):
+            _shares[(1,)](x, length, 2**14, num_warps=16)
+        launch, _ = card.launches.values()
+        assert not launch.faults()
+        assert "spills" in launch.faults(num_warps=1)[0]
+
+
+def test_heads_of_72_that_are_not_padded_are_seen_to_load_bytes():
+    with launch_log.with_card(90) as card, torch.device("meta"):
+        keys, whole = torch.empty(9, 16, 4, 72, dtype=torch.float8_e4m3fn), torch.empty(2, 4, dtype=torch.int32)
+        layout = kernels.PageLayout(whole, whole[0, :2], whole[0, :3], (2, 2))
+        kernels.paged_attention(torch.empty(4, 4, 72, dtype=torch.bfloat16), kernels.Pages(keys, keys, 72), layout)
+        (launch,) = card.launches.values()
+        assert any("loads a byte at a time" in fault for fault in launch.faults())

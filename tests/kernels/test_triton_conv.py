@@ -17,6 +17,12 @@ SLOTS = [3, 0, 1, 0]  # two padding rows
 REAL = [0, 2]
 
 
+@pytest.fixture(params=["float32", "float16"])
+def dtype(request):
+    """A codec never runs in bfloat16."""
+    return getattr(torch, request.param)
+
+
 def make(inputs, outputs, size, dilation=1, stride=1, bias=True, centred=False):
     bias = torch.randn(outputs) if bias else None
     if stride > 1:

@@ -7,8 +7,10 @@ import torch
 from harness import load
 
 from antiphon._runner import Runner
-from antiphon._startup import prepare
+from antiphon._startup import check_kernels, prepare
 from antiphon.kernels import _tuning, conv
+from antiphon.model_defs.model import Precision
+from antiphon.model_defs.weights import Weights
 
 pytestmark = pytest.mark.full
 
@@ -31,3 +33,17 @@ def test_every_kernel_equals_its_reference_after_tuning(model, monkeypatch, tmp_
         monkeypatch.setattr(runner, "warm_up", lambda *_: None)
         prepare(runner, runtime._model.stages, memory, _tuning.tuning("interpreter", each_is_faster))
     assert (tmp_path / "antiphon" / "tuning.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "kv_cache"),
+    [("personaplex", "fp8", "int4"), ("voicechat", "fp8", "int8"), ("easymagpie", "bfloat16", "fp8")],
+)
+def test_every_kernel_equals_its_reference_in_a_cards_precisions(model, precision, kv_cache, monkeypatch):
+    monkeypatch.setattr(Weights, "least_fp8", 0)
+    if torch.cuda.is_available():
+        load(model, precision=precision, device="cuda", kv_cache=kv_cache, sessions=2, context_tokens=128).close()
+        return
+    monkeypatch.setattr("antiphon._runtime.choose_precision", lambda *_: Precision(precision))
+    with load(model, kv_cache=kv_cache, sessions=1, context_tokens=128) as runtime, torch.inference_mode():
+        assert not check_kernels(runtime._model.stages, runtime._engine.memory)
