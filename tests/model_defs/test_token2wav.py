@@ -295,16 +295,20 @@ def test_the_error_of_half_precision_at_full_size(tmp_path):
     """Run with -s for the figures in the manual."""
     if not (source := os.environ.get("PARITY_WEIGHTS")):
         write_token2wav_files(source := str(tmp_path), full_size=True)
-    audio, mels = [], []
+    audio, mels, vocoded = [], [], []
     for precision in (Precision.FLOAT32, Precision.BFLOAT16):
         rig = Rig(source, precision)
-        audio.append(rig.say(rig.codec.voice(sound(6), 16_000), feeds(*[25] * 8)))
+        audio.append(rig.say(rig.codec.voice(sound(2), 16_000), feeds(25, 25, 25)))
         mels.append(rig.mels)
+        rig.memory.follow({1: 0})
+        inputs = mels[0][0], len(mels[0][0]), True, True  # both vocoders get the float32 mel
+        vocoded.append([samples for samples, _ in rig.runner.launch(rig.codec.vocoder, [1], [inputs])()])
         del rig
     errors = [float(np.abs(exact - rounded).max()) for exact, rounded in zip(*mels, strict=True)]
     print(f"mel: {decibels(*mels):.1f} dB, std {np.concatenate(mels[0]).std():.2f}, largest errors by chunk {errors}")
-    print(f"audio: {decibels(*audio):.1f} dB, largest error {np.abs(np.subtract(*map(np.concatenate, audio))).max()}")
+    print(f"audio: {decibels(*vocoded):.1f} dB from the same mel, and {decibels(*audio):.1f} dB from each one's own")
     assert 0 < max(errors) < 0.02
+    assert 50 < decibels(*vocoded) < 90
 
 
 def read(tmp_path, old="", new="", before=""):
