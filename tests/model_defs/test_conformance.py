@@ -1,10 +1,12 @@
 """What every model in the registry must do, on tiny weights in float32."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import (
     COMMIT,
     assert_same,
@@ -45,10 +47,17 @@ def _batches_as_on_a_gpu(monkeypatch):
 
 
 @pytest.fixture(params=[None, *(pytest.param(kind, marks=pytest.mark.full) for kind in KvCache)], ids=str)
-def kv_cache(request, model):
+def kv_cache(request, model, monkeypatch):
+    """A batch's size changes a product's last bit, which narrow pages can round to a whole step. Not in float64."""
     if request.param and model in PAGELESS:
         pytest.skip("it has no pages")
+    for name in ("linear", "conv1d") if request.param else ():
+        monkeypatch.setattr(F, name, partial(in_float64, getattr(F, name)))
     return request.param
+
+
+def in_float64(product, x, *rest, **options):
+    return product(x.double(), *(part.double() if torch.is_tensor(part) else part for part in rest), **options).to(x)
 
 
 @pytest.fixture
