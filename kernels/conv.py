@@ -435,15 +435,15 @@ def _convolve(
         # Plain tf32 keeps 10 bits of a float32. Three products recover the rest. The setting leaves 16-bit ones alone.
         y = tl.dot(x.to(weight.dtype), weight, y, input_precision="tf32x3")
 
-    added = output < tl.where(split == 0, OUTPUTS, 0)  # only the first split adds the terms that are not products
-    if bias_ptr is not None:
-        y += tl.load(bias_ptr + output, added, 0.0).to(tl.float32)
-    if skip is not None:
-        y += read_window(past, fresh, history, first, tl.where(split == 0, end, 0), step + skip, output, CHANNELS)
     target = flat.to(tl.int64) * OUTPUTS + output
     inside = (flat < total) & (output < OUTPUTS)
-    if residual_ptr is not None:
-        y += tl.load(residual_ptr + target, (flat < total) & added, 0.0).to(tl.float32)
+    if split == 0:  # which alone adds the terms that are not products
+        if bias_ptr is not None:
+            y += tl.load(bias_ptr + output, output < OUTPUTS, 0.0).to(tl.float32)
+        if skip is not None:
+            y += read_window(past, fresh, history, first, end, step + skip, output, CHANNELS).to(tl.float32)
+        if residual_ptr is not None:
+            y += tl.load(residual_ptr + target, inside, 0.0).to(tl.float32)
     if splits == 1:
         tl.store(y_ptr + target, _activated(y, half_snake_ptr, output, OUTPUTS, TANH, GELU), inside)
     else:
