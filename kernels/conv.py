@@ -371,6 +371,7 @@ def _activated(
     BLOCK_OUT=_blocks_out,
     num_warps=lambda s: (8, 16 // s["weight_ptr"].element_size()),
     num_stages=(3, 3),
+    maxnreg=(255, 255),  # left to itself, ptxas stops at 80 registers on sm_100 and spills
 )
 @jit(varying=[*WINDOW_VARIES, "total", "taps", "dilation", "skip"])
 def _convolve(
