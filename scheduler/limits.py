@@ -14,9 +14,10 @@ class Pace(NamedTuple):
 
     first_audio_seconds: float  # a response that has not begun ranks with one that has this much left to play
     prefill_seconds: float  # the longest run of prefill waves while live frames wait; the least gap in a cohort
+    round_robin_seconds: float | None  # a turn model's answers that are due within this take turns, in fuller batches
 
 
-CPU_PACE, CARD_PACE = Pace(1.0, 0.0), Pace(0.2, 0.02)
+CPU_PACE, CARD_PACE = Pace(1.0, 0.0, None), Pace(0.2, 0.02, 0.6)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,7 +35,7 @@ class Scheduler:
         self.finished: list[Session] = []  # for the driver to take and announce
         self.lookahead = lookahead
         self._pace = pace
-        self._waves = order(limits.prefill_tokens, pace.prefill_seconds)
+        self._waves = order(limits.prefill_tokens, pace)
         self._touched: dict[Session, None] = {}
         self._yielded: list[Task] = []  # they go on at the next step
         self._alarms: list[tuple[float, int, Session]] = []  # a heap; one that is no longer awaited rings harmlessly

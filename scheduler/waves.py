@@ -6,6 +6,7 @@ from heapq import heappop, heappush
 
 from numpy import ndarray
 
+from antiphon.scheduler.limits import Pace
 from antiphon.scheduler.session import Kind
 from antiphon.scheduler.tasks import Call
 
@@ -22,10 +23,10 @@ def is_live_frame(call: Call) -> bool:
 class Waves:
     """Calls wait in lanes. Those in one lane have the same stage and shape, so they can share a batch."""
 
-    def __init__(self, prefill_tokens: int, prefill_seconds: float) -> None:
+    def __init__(self, prefill_tokens: int, pace: Pace) -> None:
         self._lanes: defaultdict[object, _Lane] = defaultdict(list)
         self._arrivals = 0
-        self._prefill_tokens, self._prefill_seconds = prefill_tokens, prefill_seconds
+        self._prefill_tokens, self._pace = prefill_tokens, pace
         self._owed: set[object] = set()  # live lanes that get their step before any more prefill
         self._owed_since = -math.inf
         self._overtaken = False  # the present cohort has already waited for a newcomer
@@ -70,13 +71,16 @@ class Waves:
             return now + NO_DEADLINE
         if call.stage.phase is not None:
             return max(now, session.dry_at)
-        if call.task.request and not call.stage.urgent:
-            return session.deadline
-        return now  # for listening, or barge-in would wait behind the answer that it interrupts
+        if not call.task.request or call.stage.urgent:
+            return now  # for listening, or barge-in would wait behind the answer that it interrupts
+        if session.kind is Kind.TURN and self._pace.round_robin_seconds:
+            # By deadline alone, the oldest answer's thinker would take step after step, with few others in its batch.
+            return max(now, session.deadline - self._pace.round_robin_seconds)
+        return session.deadline
 
     def _may_prefill(self, heads: dict[object, Call], now: float) -> bool:
         """A frame is one step, so it can wait for several prefill waves. A cohort has too many for each to wait."""
-        if now < self._owed_since + self._prefill_seconds:
+        if now < self._owed_since + self._pace.prefill_seconds:
             cohort = any(head.stage.phase is not None and head.task.session.live for head in heads.values())
             return not cohort and all(is_live_frame(heads[key]) for key in self._owed)
         return not self._owed

@@ -91,7 +91,7 @@ def test_a_live_cohort_does_not_wait_for_other_calls():
     assert [live in slots for _, slots in world.log[2:]] == [True] * 3
 
 
-@pytest.mark.parametrize(("pace", "between"), [(CPU_PACE, 1), (CARD_PACE, 2)])
+@pytest.mark.parametrize(("pace", "between"), [(CPU_PACE, 1), (CARD_PACE, 1)])
 def test_on_a_card_a_cohort_takes_several_steps_between_prefill_waves(pace, between):
     world = World(pace=pace)
     caller(world, 20)
@@ -115,3 +115,24 @@ def test_on_a_card_frames_wait_for_a_bounded_run_of_prefill_waves(pace, run):
     reader(world, 20)
     world.settle()
     assert [name for name, _ in world.log[: 3 * (run + 1)]] == [*["prefill"] * run, "load"] * 3
+
+
+@pytest.mark.parametrize(("pace", "steps_before_the_voice"), [(CPU_PACE, 9), (CARD_PACE, 1)], ids=["cpu", "gpu"])
+def test_on_a_gpu_the_answers_of_a_turn_model_take_turns(pace, steps_before_the_voice):
+    world, think, speak = World(pace=pace), ToyStage("think"), ToyStage("speak")
+
+    def answer_with(stages):
+        async def answer(s):
+            for stage in stages:
+                await s.call(stage)
+
+        async def converse(s):
+            await s.respond(await s.request(), answer(s))
+
+        world.send(world.open(converse, kind=Kind.TURN, live=True), "Hello.")
+
+    answer_with([think] * 9)
+    until(world, "think")
+    answer_with([speak])
+    until(world, "speak")
+    assert len(world.log) - 1 == steps_before_the_voice
