@@ -91,7 +91,7 @@ def test_a_live_cohort_does_not_wait_for_other_calls():
     assert [live in slots for _, slots in world.log[2:]] == [True] * 3
 
 
-@pytest.mark.parametrize(("pace", "between"), [(CPU_PACE, 1), (CARD_PACE, 1)])
+@pytest.mark.parametrize(("pace", "between"), [(CPU_PACE, 1), (CARD_PACE, 2)])
 def test_on_a_card_a_cohort_takes_several_steps_between_prefill_waves(pace, between):
     world = World(pace=pace)
     caller(world, 20)

@@ -279,7 +279,7 @@ def test_a_burst_reads_its_prompt_once_even_if_the_reader_leaves(reader_leaves):
         first.end(Reason.CLOSED)
         world.scheduler.touch(first)
     for _ in range(3):
-        world.scheduler.complete(wave, [None], 0.0)
+        world.scheduler.complete(wave, [None] * len(wave), 0.0)
         wave = world.scheduler.next_wave(0.0)
     assert len(readers) == 1 + reader_leaves
     assert len({tuple(session.pages[world.pool].pages) for session in others}) == 1
