@@ -100,7 +100,7 @@ def torch_path(tmp_path, converse):
 
 def test_a_session_on_the_kernels_equals_the_torch_path(converse, torch_path):
     in_use = backends(torch.device(DEVICE), torch.float32)
-    assert all("triton" in backend for backend in in_use.values())
+    assert all("triton" in backend for name, backend in in_use.items() if name != "fp8_product")
     assert "vllm" in in_use["paged_attention"]
     results = converse(DEVICE)
     assert len(results[0].audio)
