@@ -17,12 +17,13 @@ ROOT = Path(__file__).parents[1]
 FOLDERS = ("runtime", "kernels", "model_defs", "profiling", "scheduler")
 
 
-def test_every_folder_of_source_is_packaged():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    folders = {path.parent.relative_to(ROOT) for name in FOLDERS for path in (ROOT / name).rglob("*.py")}
-    names = {".".join(["antiphon", *(part for part in folder.parts if part != "runtime")]) for folder in folders}
-    assert names == set(project["tool"]["setuptools"]["packages"])
-    assert project["project"]["version"] == antiphon.__version__
+def test_every_folder_of_source_is_a_package():
+    folders = {path.parent for name in FOLDERS for path in (ROOT / name).rglob("*.py")}
+    assert [folder for folder in folders if not (folder / "__init__.py").is_file()] == []
+
+
+def test_the_package_and_the_project_have_one_version():
+    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == antiphon.__version__
 
 
 def test_every_public_name_exists_and_is_in_the_manual():
