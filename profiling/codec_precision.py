@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from antiphon._runner import Runner, uncaptured
+from antiphon.engine.runner import Runner, uncaptured
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, RATE
 from antiphon.model_defs.mimi.model import Loopback

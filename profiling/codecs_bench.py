@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from antiphon._devices import choose_precision
-from antiphon._runner import cuda_capture
+from antiphon.engine.devices import choose_precision
+from antiphon.engine.runner import cuda_capture
 from antiphon.model_defs.easymagpie import codec as magpie
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Setup

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from antiphon._runtime import Runtime
+from antiphon.api.runtime import Runtime
 from antiphon.model_defs.model import Model
 from antiphon.model_defs.registry import MODELS
 from antiphon.scheduler.errors import Closed, InvalidInput, Unsupported

@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from antiphon._batches import Inputs
-from antiphon._runner import arguments
-from antiphon._sizing import held_storages
+from antiphon.engine.batches import Inputs
+from antiphon.engine.runner import arguments
+from antiphon.engine.sizing import held_storages
 from antiphon.kernels import PageLayout, Pages, paged_attention
 from antiphon.kernels._checking import as_tuple
 from antiphon.kernels._triton import cdiv, use_triton

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from antiphon._devices import choose_device, describe
+from antiphon.engine.devices import choose_device, describe
 from antiphon.profiling import (
     graph_check,
     host_bench,

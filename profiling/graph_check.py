@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import antiphon
-from antiphon._batches import Inputs
-from antiphon._runner import Rows, Runner, uncaptured
+from antiphon.engine.batches import Inputs
+from antiphon.engine.runner import Rows, Runner, uncaptured
 from antiphon.kernels._checking import as_tuple, difference
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.sampler import Step

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon._engine import Engine
-from antiphon._process import short_collections
-from antiphon._runner import Runner
-from antiphon._tracing import STEP, WAIT, nvtx_range
+from antiphon.engine.loop import Engine
+from antiphon.engine.process import short_collections
+from antiphon.engine.runner import Runner
+from antiphon.engine.tracing import STEP, WAIT, nvtx_range
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.stage import Stage
 from antiphon.profiling.tables import Row

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from antiphon import kernels
-from antiphon._devices import card_name
+from antiphon.engine.devices import card_name
 from antiphon.kernels._tuning import graph_ms, tuning
 from antiphon.model_defs.model import computing_on
 

@@ -9,13 +9,13 @@ from itertools import count, cycle
 
 import numpy as np
 
-from antiphon._racing import until_first
-from antiphon._runtime import Runtime
+from antiphon.api.runtime import Runtime
 from antiphon.model_defs.frames import FRAME_SECONDS
 from antiphon.profiling.dialers import Call, Dial, Dialer
 from antiphon.scheduler.errors import AntiphonError, AtCapacity
 from antiphon.scheduler.events import Audio, Done, ResponseEnd, Samples
 from antiphon.scheduler.session import Kind
+from antiphon.server.tasks import until_first
 
 BUFFER_SECONDS = 0.1  # a player starts this long after a response's first audio
 WAIT_SECONDS = 3.0  # a longer wait for that audio counts as a gap

@@ -9,10 +9,10 @@ from typing import Any, cast
 
 import torch
 
-from antiphon._batches import Inputs
-from antiphon._devices import describe
-from antiphon._runner import Rows, Runner
-from antiphon._runtime import Runtime
+from antiphon.api.runtime import Runtime
+from antiphon.engine.batches import Inputs
+from antiphon.engine.devices import describe
+from antiphon.engine.runner import Rows, Runner
 from antiphon.model_defs.stage import Stage
 from antiphon.profiling.memory_bound import FullSize
 from antiphon.profiling.stage_costs import Batch, Measurement

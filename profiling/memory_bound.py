@@ -9,8 +9,8 @@ from functools import cached_property
 
 import torch
 
-from antiphon._devices import WORKING_BYTES
-from antiphon._sizing import held_storages, short_call
+from antiphon.engine.devices import WORKING_BYTES
+from antiphon.engine.sizing import held_storages, short_call
 from antiphon.model_defs.memory import KvCache, Memory
 from antiphon.model_defs.model import Options, Precision, Setup
 from antiphon.profiling.dialers import model_named

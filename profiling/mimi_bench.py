@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from antiphon._devices import choose_precision
-from antiphon._runner import cuda_capture
+from antiphon.engine.devices import choose_precision
+from antiphon.engine.runner import cuda_capture
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, Mimi
 from antiphon.model_defs.mimi.config import TINY, Config

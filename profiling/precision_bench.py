@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from antiphon._startup import set_cuda_arithmetic
+from antiphon.engine.startup import set_cuda_arithmetic
 from antiphon.kernels.linear import int8_available
 from antiphon.model_defs.cascade.model import PARTS
 from antiphon.model_defs.checkpoint import Checkpoint

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from antiphon._runtime import Runtime
-from antiphon._tracing import nvtx_range, ranges_to
+from antiphon.api.runtime import Runtime
+from antiphon.engine.tracing import nvtx_range, ranges_to
 from antiphon.profiling import traces
 from antiphon.profiling.dialers import Local
 from antiphon.profiling.load import crowd

@@ -15,9 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
-from antiphon._audio.files import pcm16
-from antiphon._audio.intake import to_mono
-from antiphon._server import ogg_opus
+from antiphon.audio import ogg_opus
+from antiphon.audio.files import pcm16
+from antiphon.audio.intake import to_mono
 from antiphon.model_defs.registry import MODELS
 from antiphon.profiling.dialers import Call, Dial, Dialer
 from antiphon.scheduler.errors import AntiphonError, AtCapacity, InvalidInput

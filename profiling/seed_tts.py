@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from antiphon._audio.files import wav_writer
-from antiphon._devices import choose_precision
-from antiphon._runtime import Runtime
+from antiphon.api.runtime import Runtime
+from antiphon.audio.files import wav_writer
+from antiphon.engine.devices import choose_precision
 from antiphon.model_defs.checkpoint import GENERATED
 from antiphon.profiling.dialers import Dialer, Local, model_named
 from antiphon.profiling.remote_dialer import Remote

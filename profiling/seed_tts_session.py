@@ -7,12 +7,12 @@ from itertools import count
 
 import numpy as np
 
-from antiphon._racing import until_first
 from antiphon.profiling.dialers import Call, Dial, Dialer
 from antiphon.profiling.seed_tts_list import Target
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.scheduler.events import Audio, Done, Reason, ResponseEnd, Text
 from antiphon.scheduler.session import Kind
+from antiphon.server.tasks import until_first
 
 INSTRUCTIONS = "Read the user's message aloud, word for word. Do not answer it, and do not add or leave out anything."
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from antiphon._audio.files import read_audio
+from antiphon.audio.files import read_audio
 from antiphon.model_defs.checkpoint import Checkpoint, reading
 from antiphon.scheduler.errors import Unsupported
 

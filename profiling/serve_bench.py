@@ -17,11 +17,8 @@ from websockets.client import ClientProtocol
 from websockets.frames import Frame, Opcode
 from websockets.uri import parse_uri
 
-from antiphon._process import short_collections
-from antiphon._runtime import Runtime
-from antiphon._server.config import Config
-from antiphon._server.main import serve
-from antiphon._server.pipe import fastest_loop
+from antiphon.api.runtime import Runtime
+from antiphon.engine.process import short_collections
 from antiphon.model_defs.frames import FRAME_SECONDS, FrameCall
 from antiphon.model_defs.model import Model, Options, Setup
 from antiphon.model_defs.registry import MODELS
@@ -32,6 +29,9 @@ from antiphon.profiling.tables import Row
 from antiphon.scheduler.events import Audio, Samples
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.session import Kind, Plan, Session
+from antiphon.server.config import Config
+from antiphon.server.main import serve
+from antiphon.server.worker.channel import fastest_loop
 
 CALLERS = 50, 100, 200  # the target is for the last
 TARGET_MS = 10

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
-from antiphon._batches import Inputs
-from antiphon._engine import Engine, Usage
-from antiphon._runner import Rows, Runner
+from antiphon.engine.batches import Inputs
+from antiphon.engine.loop import Engine, Usage
+from antiphon.engine.runner import Rows, Runner
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Options
 from antiphon.model_defs.stage import Stage

@@ -3,7 +3,7 @@
 from contextlib import closing
 from typing import Any
 
-from antiphon._sizing import MOST_SESSIONS
+from antiphon.engine.sizing import MOST_SESSIONS
 from antiphon.model_defs.notes import Detection
 from antiphon.profiling import capacity
 from antiphon.profiling.dialers import Dial

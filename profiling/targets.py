@@ -17,9 +17,9 @@ from unittest import mock
 
 import torch
 
-from antiphon._runner import cuda_capture
-from antiphon._runtime import NoiseWarning, Runtime
-from antiphon._sizing import MOST_SESSIONS
+from antiphon.api.runtime import NoiseWarning, Runtime
+from antiphon.engine.runner import cuda_capture
+from antiphon.engine.sizing import MOST_SESSIONS
 from antiphon.model_defs.memory import KvCache, Memory
 from antiphon.model_defs.mimi.codec import Mimi
 from antiphon.model_defs.mimi.config import TINY, Config

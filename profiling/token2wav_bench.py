@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon._devices import choose_precision
-from antiphon._runner import Runner, cuda_capture
+from antiphon.engine.devices import choose_precision
+from antiphon.engine.runner import Runner, cuda_capture
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Setup
 from antiphon.model_defs.token2wav.codec import Timbre, Vocoder

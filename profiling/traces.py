@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from antiphon._tracing import STEP, WAIT
+from antiphon.engine.tracing import STEP, WAIT
 from antiphon.profiling.tables import Row
 from antiphon.scheduler.errors import InvalidInput
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import antiphon
-from antiphon._session import Session
+from antiphon.api.session import Session
 from antiphon.profiling.tables import Row
 from antiphon.scheduler.events import Samples
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from antiphon._runtime import Runtime
+from antiphon.api.runtime import Runtime
 from antiphon.model_defs.checkpoint import Checkpoint, read_json
 from antiphon.model_defs.piper.catalog import DEFAULT_VOICE, HUB_VOICES, hub_path
 from antiphon.profiling.codec_precision import SENTENCE, decibels

@@ -18,8 +18,8 @@ from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, Respons
 from antiphon.scheduler.limits import Limits
 
 if TYPE_CHECKING:
-    from antiphon._runtime import NoiseWarning, Runtime, Stats
-    from antiphon._session import Playback, Session
+    from antiphon.api.runtime import NoiseWarning, Runtime, Stats
+    from antiphon.api.session import Playback, Session
 
 __version__ = "0.1.0"
 __all__ = [
@@ -55,6 +55,6 @@ def __getattr__(name: str) -> object:
     """These import torch, which takes seconds: `--help` and a mistyped file name should not wait for it."""
     if name not in __all__:
         raise AttributeError(f"module 'antiphon' has no attribute {name!r}")
-    from antiphon import _runtime, _session
+    from antiphon.api import runtime, session
 
-    return getattr(_session if name in ("Playback", "Session") else _runtime, name)
+    return getattr(session if name in ("Playback", "Session") else runtime, name)

@@ -1,5 +1,5 @@
 import sys
 
-from antiphon._cli import main
+from antiphon.cli import main
 
 sys.exit(main())

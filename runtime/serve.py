@@ -2,7 +2,7 @@
 
 import sys
 
-from antiphon._cli import main
+from antiphon.cli import main
 
 if __name__ == "__main__":
     sys.exit(main(["serve", *sys.argv[1:]]))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from antiphon import kernels
-from antiphon._sizing import MOST_SESSIONS
+from antiphon.engine.sizing import MOST_SESSIONS
 from antiphon.kernels import _triton, _tuning
 from antiphon.model_defs.memory import KvCache
 from antiphon.model_defs.registry import MODELS

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import antiphon
-from antiphon import _devices
-from antiphon._sizing import held_storages
+from antiphon.engine import devices
+from antiphon.engine.sizing import held_storages
 from antiphon.kernels.fp8 import Fp8Rows, fp8_product, to_fp8
 from antiphon.kernels.linear import Linear
 from antiphon.model_defs.memory import Memory
@@ -60,6 +60,6 @@ def test_it_is_refused_where_it_cannot_run(monkeypatch):
     with pytest.raises(antiphon.Unsupported, match="'fp8' is not supported on this cpu"):
         antiphon.Runtime("moshi", device="cpu", precision="fp8")
     cuda = torch.device("cuda")
-    monkeypatch.setattr(_devices, "architecture", lambda _: 80)
+    monkeypatch.setattr(devices, "architecture", lambda _: 80)
     with pytest.raises(antiphon.Unsupported, match="needs an Ada, Hopper or Blackwell card"):
-        _devices.check_backends(cuda, _devices.choose_precision("fp8", cuda), False)
+        devices.check_backends(cuda, devices.choose_precision("fp8", cuda), False)

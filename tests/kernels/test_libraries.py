@@ -19,7 +19,7 @@ import pytest
 import torch
 
 import antiphon
-from antiphon._devices import choose_attention
+from antiphon.engine.devices import choose_attention
 from antiphon.kernels import PageLayout, Pages, _backends, attention, backends, paged_attention
 from antiphon.kernels.attention import paged_attention_reference
 from antiphon.model_defs.memory import KvCache, Memory, PagedKV

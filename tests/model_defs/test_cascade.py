@@ -14,7 +14,7 @@ from harness import COMMIT, load, read, run, send, silence, wait_until_idle, wat
 from real import SMALLEST, clips, recognise, recording, wer, words
 
 import antiphon
-from antiphon._audio.files import read_audio
+from antiphon.audio.files import read_audio
 from antiphon.model_defs.cascade.model import PARTS
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.vad import VoiceActivity

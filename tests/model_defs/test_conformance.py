@@ -25,8 +25,8 @@ from harness import (
 )
 
 import antiphon
-from antiphon._batches import collate
-from antiphon._runner import Runner
+from antiphon.engine.batches import collate
+from antiphon.engine.runner import Runner
 from antiphon.model_defs.memory import KvCache, Memory
 from antiphon.model_defs.model import Precision, Setup
 from antiphon.model_defs.registry import MODELS
@@ -185,7 +185,7 @@ def test_every_ending_frees_every_slot_and_page(runtime, ending):
     ("precision", "pages"), [("fp8", "int4"), pytest.param("bfloat16", "fp8", marks=pytest.mark.full)]
 )
 def test_it_runs_in_a_gpus_precision_and_with_narrow_pages(model, precision, pages, monkeypatch):
-    monkeypatch.setattr("antiphon._runtime.choose_precision", lambda *_: Precision(precision))
+    monkeypatch.setattr("antiphon.api.runtime.choose_precision", lambda *_: Precision(precision))
     monkeypatch.setattr(Weights, "least_fp8", 0)
     with load(model, kv_cache=None if model in PAGELESS else pages, **LIMITS.get(model, {})) as runtime:
         assert all(cache.pages.element_size() == 1 for cache in runtime._engine.memory.caches)

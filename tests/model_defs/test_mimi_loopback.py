@@ -14,7 +14,7 @@ from real import recognise, recording
 from transformers import MimiModel
 
 import antiphon
-from antiphon._cli import main
+from antiphon.cli import main
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.mimi.codec import CODEBOOKS, FRAME_SAMPLES, RATE, Mimi
 from antiphon.model_defs.mimi.layouts import either_layout

@@ -31,7 +31,7 @@ from safetensors.torch import load_file, save_file
 
 import antiphon
 from antiphon import Audio, ResponseEnd
-from antiphon._cli import main
+from antiphon.cli import main
 
 SHORT = {"instructions": "Hi"}
 

@@ -12,7 +12,7 @@ from piper.phonemize_espeak import EspeakPhonemizer
 from real import clips, noiseless_voice, recognise, voice_file, wer, words
 
 import antiphon
-from antiphon._process import keep_freed_memory
+from antiphon.engine.process import keep_freed_memory
 from antiphon.model_defs.piper.phonemes import _phonemizer
 
 SENTENCES = [

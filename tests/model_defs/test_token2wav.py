@@ -12,8 +12,8 @@ from token2wav_files import SMALL, write_flow_files, write_token2wav_files
 from vocoder_files import reference_hift
 
 import antiphon
-from antiphon._batches import collate
-from antiphon._runner import Runner
+from antiphon.engine.batches import collate
+from antiphon.engine.runner import Runner
 from antiphon.model_defs.checkpoint import Checkpoint
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Precision, Setup

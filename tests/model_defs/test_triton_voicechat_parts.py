@@ -8,7 +8,7 @@ import torch
 
 import antiphon
 from antiphon import kernels
-from antiphon._startup import set_cuda_arithmetic
+from antiphon.engine.startup import set_cuda_arithmetic
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.model import Precision, Setup
 from antiphon.model_defs.text import byte_tokenizer

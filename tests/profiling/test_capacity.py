@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from serving import tiny
 
 import antiphon
-from antiphon._cli import main
+from antiphon.cli import main
 from antiphon.model_defs.model import Options
 from antiphon.profiling import capacity, gpu_check, targets
 from antiphon.profiling import load as callers

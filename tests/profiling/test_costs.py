@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from antiphon import kernels
-from antiphon._cli import main
-from antiphon._devices import WORKING_BYTES
-from antiphon._sizing import held_storages, short_call
+from antiphon.cli import main
+from antiphon.engine.devices import WORKING_BYTES
+from antiphon.engine.sizing import held_storages, short_call
 from antiphon.model_defs.memory import KvCache, Memory, PagedKV
 from antiphon.model_defs.model import Options, Precision, Setup
 from antiphon.model_defs.registry import MODELS

@@ -15,7 +15,7 @@ from calling import duplex
 from serving import Server
 
 import antiphon
-from antiphon._cli import main
+from antiphon.cli import main
 from antiphon.profiling import plots, profiler, traces
 
 needs_nsys = pytest.mark.skipif(not shutil.which("nsys"), reason="Nsight Systems is not installed")

@@ -14,7 +14,7 @@ from harness import run
 from packaging.requirements import Requirement
 
 import antiphon
-from antiphon._cli import main
+from antiphon.cli import main
 from antiphon.model_defs.memory import KvCache
 from antiphon.model_defs.model import Precision
 from antiphon.model_defs.piper import phonemes

@@ -11,7 +11,7 @@ import soundfile
 import torch
 
 import antiphon
-from antiphon._cli import main
+from antiphon.cli import main
 from antiphon.model_defs.model import Model
 from antiphon.model_defs.registry import MODELS
 from antiphon.profiling import host_bench, seed_tts

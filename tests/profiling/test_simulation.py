@@ -9,7 +9,7 @@ import pytest
 import torch
 from harness import load, run
 
-from antiphon._cli import main
+from antiphon.cli import main
 from antiphon.model_defs.memory import KvCache
 from antiphon.model_defs.model import Precision
 from antiphon.profiling import simulation, targets, waves_bench

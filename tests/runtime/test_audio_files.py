@@ -12,7 +12,7 @@ import pytest
 import soundfile
 from scipy.io import wavfile
 
-from antiphon._audio.files import read_audio, wav_writer
+from antiphon.audio.files import read_audio, wav_writer
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 
 

@@ -7,8 +7,8 @@ from harness import assert_same, load, run_together, watching
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from antiphon._batches import padded, warm_up_batches
-from antiphon._runner import Runner
+from antiphon.engine.batches import padded, warm_up_batches
+from antiphon.engine.runner import Runner
 from antiphon.model_defs.stage import PACKED_CALLS, PACKED_ROWS, PromptStage
 from antiphon.profiling.graph_check import rerun
 

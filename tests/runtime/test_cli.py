@@ -15,7 +15,7 @@ from harness import PATIENCE, load, run, silence, sound
 from real import SMALLEST
 
 import antiphon
-from antiphon._cli import main
+from antiphon.cli import main
 
 COMMAND = str(Path(sys.executable).with_name("antiphon"))
 TINY = ["--weights", "tiny", "--seed", "0", "--device", "cpu"]
@@ -52,7 +52,7 @@ def test_a_recording_with_no_speech(capsys):
 def test_a_file_longer_than_the_queue_is_fed_as_room_appears(capsys, monkeypatch):
     soundfile.write("long.wav", np.concatenate([silence(100), sound(1)]), 16_000)
     monkeypatch.setattr(
-        "antiphon._runtime.Limits.__init__.__kwdefaults__",
+        "antiphon.api.runtime.Limits.__init__.__kwdefaults__",
         {**antiphon.Limits.__init__.__kwdefaults__, "input_seconds": 11.0},
     )
     assert report(capsys, "talk", "long.wav", *TINY)["heard"]

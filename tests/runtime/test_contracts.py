@@ -32,8 +32,8 @@ from harness import (
 
 import antiphon
 from antiphon import Audio, Done, Heard, ResponseEnd, SpeechStarted, Text
-from antiphon._process import keep_freed_memory
-from antiphon._runner import Runner, _Step
+from antiphon.engine.process import keep_freed_memory
+from antiphon.engine.runner import Runner, _Step
 from antiphon.profiling.graph_check import rerun
 
 LONG = "This sentence is one of very many. " * 40

@@ -4,7 +4,7 @@ import weakref
 from functools import partial
 from unittest import mock
 
-from antiphon._doorbell import Doorbell
+from antiphon.api.doorbell import Doorbell
 
 
 def test_a_burst_wakes_the_loop_once_and_keeps_its_order():

@@ -6,7 +6,7 @@ import soxr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from antiphon._audio.intake import Intake
+from antiphon.audio.intake import Intake
 from antiphon.scheduler.errors import InvalidInput, QueueFull
 
 NOISE = np.random.default_rng(0).uniform(-0.9, 0.9, (6000, 8)).astype(np.float32)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from antiphon._devices import WORKING_BYTES
-from antiphon._sizing import MOST_SESSIONS, WHOLE_CALLS, held_storages, sessions_that_fit, short_call
+from antiphon.engine.devices import WORKING_BYTES
+from antiphon.engine.sizing import MOST_SESSIONS, WHOLE_CALLS, held_storages, sessions_that_fit, short_call
 from antiphon.model_defs.memory import Memory, PagedKV
 from antiphon.model_defs.model import Options, Precision, Setup
 from antiphon.model_defs.registry import MODELS

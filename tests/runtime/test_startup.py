@@ -9,8 +9,8 @@ import torch
 from harness import assert_same, conversation, load, run
 
 import antiphon
-from antiphon._runner import Runner
-from antiphon._startup import check_graphs, check_kernels, prepare
+from antiphon.engine.runner import Runner
+from antiphon.engine.startup import check_graphs, check_kernels, prepare
 from antiphon.kernels import attention, history, ring, sampling
 from antiphon.kernels._checking import checking, difference
 from antiphon.model_defs.registry import MODELS
@@ -119,7 +119,7 @@ def test_the_check_samples(model, monkeypatch):
 def test_a_card_gets_float32_sums_and_no_attention_plans_in_mid_call():
     script = """
 import torch, triton
-from antiphon._startup import set_cuda_arithmetic
+from antiphon.engine.startup import set_cuda_arithmetic
 set_cuda_arithmetic()
 cuda = torch.backends.cuda
 print(torch.backends.cudnn.allow_tf32, cuda.matmul.allow_fp16_reduced_precision_reduction, cuda.cudnn_sdp_enabled())

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from antiphon._text_input import read_text
+from antiphon.cli.text_input import read_text
 from antiphon.scheduler.errors import InvalidInput
 
 WESTERN = "“Café” costs €4 — naïve, olé"

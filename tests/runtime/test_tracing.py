@@ -15,7 +15,7 @@ def test_each_stage_runs_inside_its_range_and_a_step(monkeypatch):
         yield
         stack.pop()
 
-    monkeypatch.setattr("antiphon._tracing._annotator", lambda: record)
+    monkeypatch.setattr("antiphon.engine.tracing._annotator", lambda: record)
     with load("piper") as runtime:
         run(runtime, "Hello.")
     assert seen == {("step",), *(("step", name) for name in ("voice.text", "voice.flow", "voice.vocoder", "wait"))}

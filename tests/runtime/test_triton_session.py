@@ -15,7 +15,7 @@ import pytest
 import torch
 from harness import assert_same, load, run_together, sound
 
-from antiphon._runner import Runner, cuda_capture
+from antiphon.engine.runner import Runner, cuda_capture
 from antiphon.kernels import backends
 from antiphon.model_defs.sampler import token_mask
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from harness import load
 
-from antiphon._runner import Runner
-from antiphon._startup import check_kernels, prepare
+from antiphon.engine.runner import Runner
+from antiphon.engine.startup import check_kernels, prepare
 from antiphon.kernels import _tuning, conv
 from antiphon.model_defs.model import Precision
 from antiphon.model_defs.weights import Weights
@@ -44,6 +44,6 @@ def test_every_kernel_equals_its_reference_in_a_cards_precisions(model, precisio
     if torch.cuda.is_available():
         load(model, precision=precision, device="cuda", kv_cache=kv_cache, sessions=2, context_tokens=128).close()
         return
-    monkeypatch.setattr("antiphon._runtime.choose_precision", lambda *_: Precision(precision))
+    monkeypatch.setattr("antiphon.api.runtime.choose_precision", lambda *_: Precision(precision))
     with load(model, kv_cache=kv_cache, sessions=1, context_tokens=128) as runtime, torch.inference_mode():
         assert not check_kernels(runtime._model.stages, runtime._engine.memory)

@@ -12,7 +12,7 @@ from harness import PATIENCE, silence, sound
 from scripted import scripted
 from serving import tiny
 
-from antiphon._cli import main
+from antiphon.cli import main
 from antiphon.profiling.references import reference
 
 PARIS = "Paris is on the Seine."

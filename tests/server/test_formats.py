@@ -11,9 +11,9 @@ import soxr
 import sphn
 
 from antiphon import InvalidInput
-from antiphon._audio.files import read_audio
-from antiphon._server import ogg_opus
-from antiphon._server.formats import Encoder, Format
+from antiphon.audio import ogg_opus
+from antiphon.audio.encoders import Encoder, Format
+from antiphon.audio.files import read_audio
 
 FRAME = 1920
 

@@ -15,12 +15,12 @@ from serving import tiny
 from starlette.routing import WebSocketRoute
 from websockets.exceptions import InvalidStatus
 
-from antiphon._server.app import make_app
-from antiphon._server.config import Config, WireLimits
-from antiphon._server.link import Link
-from antiphon._server.messages import parse
-from antiphon._server.realtime.duplex import Duplex
 from antiphon.scheduler.errors import InvalidInput
+from antiphon.server.app import make_app
+from antiphon.server.config import Config, WireLimits
+from antiphon.server.protocols.realtime.duplex import Duplex
+from antiphon.server.transport.json_fields import parse
+from antiphon.server.worker.client import Link
 
 KEY = "s3cret-key"
 BEARER = {"Authorization": f"Bearer {KEY}"}

@@ -22,7 +22,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 import antiphon
-from antiphon._server import ogg_opus
+from antiphon.audio import ogg_opus
 from antiphon.profiling.references import reference
 
 FRAME = 1920

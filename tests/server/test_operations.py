@@ -13,7 +13,7 @@ from harness import PATIENCE, sound, wait_for
 from scripted import FATAL, scripted
 from serving import tiny
 
-from antiphon._cli import main
+from antiphon.cli import main
 from antiphon.profiling import serve_bench
 
 

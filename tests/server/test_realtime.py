@@ -12,11 +12,11 @@ from harness import load, run, silence, sound
 from scripted import last_prompt, scripted
 from serving import tiny
 
-from antiphon._server.config import WireLimits
-from antiphon._server.realtime.conversation import Conversation, _parsed
-from antiphon._server.realtime.duplex import Duplex
-from antiphon._server.realtime.pcm import DELTA_BYTES, Decoder, Encoder, Format
 from antiphon.scheduler.events import Audio
+from antiphon.server.config import WireLimits
+from antiphon.server.protocols.realtime.client_events import Conversation, _parsed
+from antiphon.server.protocols.realtime.duplex import Duplex
+from antiphon.server.protocols.realtime.pcm import DELTA_BYTES, Decoder, Encoder, Format
 
 MANUAL = {"input": {"turn_detection": None}}
 USER = ["input_audio_buffer.committed", "conversation.item.added", "conversation.item.done"]

@@ -16,13 +16,13 @@ from serving import tiny
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from antiphon._server.guards import is_loopback
+from antiphon.server.transport.guards import is_loopback
 
 pytestmark = pytest.mark.full
 
 TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex()}  # or Ray would write one in the home folder
 STANDING_CLUSTER = """
-from antiphon._server.replicas import _cluster
+from antiphon.server.replicas.deploy import _cluster
 with _cluster(None):
     import ray, ray.serve
     print(ray.get_runtime_context().gcs_address, flush=True)
@@ -42,7 +42,9 @@ def processes(server):
 
 
 def engines(server):
-    return [each for each in processes(server) if is_running(each) and "antiphon._server.host" in each.cmdline()]
+    return [
+        each for each in processes(server) if is_running(each) and "antiphon.server.worker.process" in each.cmdline()
+    ]
 
 
 def is_running(process):

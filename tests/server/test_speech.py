@@ -19,7 +19,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 import antiphon
-from antiphon._audio.files import pcm16
+from antiphon.audio.files import pcm16
 
 ROUTE = "/v1/audio/speech"
 TEXT = "Dr. Lee paid $4.75 in total. The last word is whole"

@@ -20,8 +20,8 @@ import torch
 import triton
 
 from antiphon import kernels
-from antiphon._batches import warm_up_batches
-from antiphon._runner import _Step, arguments
+from antiphon.engine.batches import warm_up_batches
+from antiphon.engine.runner import _Step, arguments
 from antiphon.kernels import _tuning
 from antiphon.model_defs.memory import Memory
 from antiphon.model_defs.mimi.codec import FRAME_SAMPLES

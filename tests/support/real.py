@@ -12,7 +12,7 @@ import soxr
 import torch
 from huggingface_hub import hf_hub_download
 
-from antiphon._audio.files import read_audio
+from antiphon.audio.files import read_audio
 
 SMALLEST = {"ear": "openai/whisper-tiny", "thinker": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 _NUMBERS = {"4": "four", "7": "seven", "8": "eight", "20": "twenty"}

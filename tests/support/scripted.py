@@ -22,7 +22,7 @@ def last_prompt(server):
 
 
 def main():
-    from antiphon._cli import main, serve
+    from antiphon.cli import main, serve
 
     serve.load_runtime = load
     sys.exit(main(["serve", *sys.argv[1:]]))

@@ -15,8 +15,8 @@ from types import SimpleNamespace
 from serving import tiny
 
 import antiphon
-from antiphon._cli import _parser, main
-from antiphon._server.app import make_app
+from antiphon.cli import _parser, main
+from antiphon.server.app import make_app
 
 PROTOCOLS = {"__iter__", "__next__", "__aiter__", "__anext__", "__enter__", "__exit__", "__aenter__", "__aexit__"}
 

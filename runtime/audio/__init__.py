@@ -1,0 +1,1 @@
+"""Audio in and out: resampling, files, streaming encoders and the sound card."""

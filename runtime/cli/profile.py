@@ -1,0 +1,74 @@
+"""`antiphon profile` and `antiphon bench capacity`."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import ExitStack
+from dataclasses import fields
+from pathlib import Path
+
+from antiphon.api.runtime import Runtime
+from antiphon.cli.progress import progress
+from antiphon.cli.weights import parse_weights
+from antiphon.engine.devices import choose_device, describe
+from antiphon.profiling import capacity as search
+from antiphon.profiling import plots, profiler, traces
+from antiphon.profiling.dialers import Dialer, Local
+from antiphon.profiling.measured_costs import Stopwatch
+from antiphon.profiling.remote_dialer import Remote
+from antiphon.profiling.tables import Row, markdown
+from antiphon.scheduler.limits import Limits
+
+MOST_ON_A_CPU = 64
+MOST_OF_A_SERVER = 1000
+
+
+def profile(arguments: Namespace) -> None:
+    device, folder, nsys = choose_device(arguments.device), Path(arguments.output), profiler.find_nsys(arguments.nsys)
+    if not nsys:
+        print(f"nsys is not at hand: writing torch's {profiler.TORCH_TRACE}, which Perfetto opens", file=sys.stderr)
+    arguments.weights, arguments.device = parse_weights(arguments.weights), str(device)
+    load = profiler.Load(**{field.name: getattr(arguments, field.name) for field in fields(profiler.Load)})
+    trace, outcome = profiler.run(load, folder, nsys)
+    title = f"{load.model}, {load.sessions} callers on {describe(device)['device']}"
+    plots.timeline(trace, title, folder / "timeline.png")
+    fared = f"{outcome['responses']} responses began, and {outcome['served']} of {load.sessions} callers heard no gap"
+    _report(arguments, folder / "report.json", title, traces.summary(trace, outcome["stages"]), fared)
+    kept = profiler.REPORT if nsys else profiler.TORCH_TRACE
+    print(f"wrote {kept}, timeline.png and report.json to {folder}", file=sys.stderr)
+
+
+def capacity(arguments: Namespace) -> None:
+    (folder := Path(arguments.output)).mkdir(parents=True, exist_ok=True)
+    with progress(), ExitStack() as stack:
+        dialer: Dialer
+        stopwatch = None
+        if arguments.url:
+            dialer = Remote(arguments.url, arguments.model)
+            most, place = arguments.most or MOST_OF_A_SERVER, arguments.url
+        else:
+            device = choose_device(arguments.device)
+            runtime = Runtime(
+                arguments.model,
+                weights=parse_weights(arguments.weights),
+                device=device,
+                precision=arguments.precision,
+                kv_cache=arguments.kv_cache,
+                limits=Limits(sessions=arguments.most or (MOST_ON_A_CPU if device.type == "cpu" else None)),
+            )
+            dialer, stopwatch = Local(stack.enter_context(runtime)), Stopwatch(runtime)
+            most, place = runtime.limits.sessions, describe(device)["device"]
+        dial = dialer.ending(arguments.call_seconds, arguments.seconds)
+        rows = search.run(dialer, arguments.seconds, most, arguments.start, dial)
+    title = f"{dialer.name}{' with generated weights' * dialer.generated} on {place}"
+    plots.capacity(rows, title, folder / "capacity.png")
+    _report(arguments, folder / "report.json", title, rows, search.verdict(rows))
+    if stopwatch:
+        stopwatch.write(folder / "costs.json")
+    print(f"wrote capacity.png{', costs.json' if stopwatch else ''} and report.json to {folder}", file=sys.stderr)
+
+
+def _report(arguments: Namespace, path: Path, title: str, rows: list[Row], verdict: str) -> None:
+    report = {"title": title, "seconds": arguments.seconds, "rows": rows, "verdict": verdict}
+    path.write_text(json.dumps(report, indent=2) + "\n")
+    print(json.dumps(report) if arguments.json else f"{title}\n\n{markdown(rows)}\n\n{verdict}")

@@ -1,0 +1,266 @@
+"""`antiphon talk` and `antiphon say`."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import numpy as np
+
+import antiphon
+from antiphon.audio.files import read_audio, wav_writer
+from antiphon.audio.sound_card import SoundCard
+from antiphon.cli.progress import progress
+from antiphon.cli.text_input import read_text
+from antiphon.cli.weights import parse_weights
+from antiphon.scheduler.errors import Closed, InvalidInput, QueueFull, Unsupported
+from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, Samples, Text
+from antiphon.scheduler.session import Kind
+
+if TYPE_CHECKING:
+    from antiphon.api.runtime import Runtime
+    from antiphon.api.session import Session
+
+Piece = tuple[Samples, int] | tuple[str, None]
+Write = Callable[[Samples, int], None]
+
+TEXT_PIECE = 4096  # characters
+RETRY_SECONDS = 0.05
+LISTEN_FIRST = 3  # seconds, as in OpenBMB's demo: left to itself, MiniCPM-o may answer a question's first word
+TAIL_SECONDS = 10
+SILENT_FILE_RATE = 22_050
+
+log = logging.getLogger("antiphon")
+
+
+@dataclass
+class _Report:
+    heard: str = ""
+    reply: str = ""
+    first_audio_ms: float | None = None
+    audio_seconds: float = 0.0
+
+
+def talk(arguments: Namespace) -> None:
+    if arguments.mic:
+        _talk_live(arguments)
+        return
+    pieces: Iterator[Piece] = _text_pieces([arguments.text])
+    if arguments.input is not None:
+        blocks = read_audio(Path("/dev/stdin" if arguments.input == "-" else arguments.input))
+        pieces = chain([next(blocks)], blocks)  # a bad file fails before the model is loaded
+    report = _run(arguments, pieces, answers=True)
+    from antiphon.model_defs.registry import MODELS
+
+    if not MODELS[arguments.model].writes:
+        _print(arguments, report)
+        return
+    if not report.reply.strip():
+        print("antiphon: there was no answer: the model heard no speech, or chose to go on listening", file=sys.stderr)
+    _print(arguments, report, f"heard: {report.heard}" * bool(report.heard), f"reply: {report.reply}")
+
+
+def say(arguments: Namespace) -> None:
+    said: list[str] = []
+
+    def texts() -> Iterator[str]:
+        # Not sys.stdin: Python cannot exit while a thread is waiting on that.
+        for text in read_text(open(0, "rb", closefd=False)) if arguments.text == "-" else [arguments.text]:  # noqa: SIM115
+            if arguments.json:
+                said.append(text)
+            yield text
+
+    report = _run(arguments, _text_pieces(texts()), answers=False)
+    report.reply = "".join(said).strip()
+    _print(arguments, report)
+
+
+def _run(arguments: Namespace, pieces: Iterator[Piece], answers: bool) -> _Report:
+    arguments.output = arguments.output or arguments.default_output
+    report = _Report()
+    with (
+        _output(arguments) as write,
+        _load(arguments, answers) as runtime,
+        nullcontext() if arguments.text == "-" and os.isatty(0) else progress(),  # it would draw over the typing
+        _open(runtime, arguments) as session,
+    ):
+        if runtime._model.kind is Kind.FRAME:  # it speaks only for as long as it is given audio
+            pieces = chain(pieces, _silence(TAIL_SECONDS if arguments.tail is None else arguments.tail))
+        feeder = _Feeder(session, pieces)
+        feeder.start()
+        for event in session:
+            if isinstance(event, Audio) and report.first_audio_ms is None:
+                report.first_audio_ms = round((time.perf_counter() - feeder.first_send) * 1000, 1)
+            _note(event, report, write)
+        if feeder.error:
+            raise feeder.error
+    return report
+
+
+def _talk_live(arguments: Namespace) -> None:
+    card, report = SoundCard(), _Report()
+    with (
+        _output(arguments) if arguments.output else nullcontext(None) as write,
+        _load(arguments, answers=True) as runtime,
+        _open(runtime, arguments, live=True) as session,
+        card.connected(session),
+        suppress(KeyboardInterrupt),
+    ):
+        print("Listening. Ctrl-C ends the call.", file=sys.stderr)
+        for event in session:
+            card.play(event)
+            _note(event, report, write)
+            if isinstance(event, Heard | Text):
+                print("you:" if isinstance(event, Heard) else "    ", _plain(event.text), file=sys.stderr)
+    _print(arguments, report)
+
+
+class _Feeder(threading.Thread):
+    """Sends the input as room appears, while the main thread reads."""
+
+    def __init__(self, session: Session, pieces: Iterator[Piece]) -> None:
+        super().__init__(daemon=True)
+        self.first_send = 0.0
+        self.error: Exception | None = None
+        self._session, self._pieces = session, pieces
+
+    def run(self) -> None:
+        seconds = 0.0
+        try:
+            for data, rate in self._pieces:
+                self.first_send = self.first_send or time.perf_counter()
+                while not self._sent(data, rate):
+                    time.sleep(RETRY_SECONDS)
+                if rate:
+                    log.info("listening: %.0f s read", seconds := seconds + len(data) / rate)
+            self._session.send(None)
+        except Closed:  # its Done says why
+            pass
+        except Exception as error:
+            self.error = error
+            self._session.close()
+
+    def _sent(self, data: Samples | str, rate: int | None) -> bool:
+        try:
+            self._session.send(data, rate)
+        except QueueFull:
+            return False
+        return True
+
+
+def _text_pieces(texts: Iterable[str]) -> Iterator[Piece]:
+    return ((text[start : start + TEXT_PIECE], None) for text in texts for start in range(0, len(text), TEXT_PIECE))
+
+
+def _silence(seconds: float) -> Iterator[Piece]:
+    count = round(seconds * SILENT_FILE_RATE)
+    for start in range(0, count, SILENT_FILE_RATE):
+        yield np.zeros(min(SILENT_FILE_RATE, count - start), np.float32), SILENT_FILE_RATE
+
+
+def _note(event: Event, report: _Report, write: Write | None) -> None:
+    match event:
+        case Audio():
+            report.audio_seconds += len(event.samples) / event.rate
+            log.info("speaking: %.0f s", report.audio_seconds)
+            if write:
+                write(event.samples, event.rate)
+        case Heard():
+            report.heard = f"{report.heard} {event.text}".strip()
+        case Text():
+            report.reply += event.text
+        case ResponseEnd():
+            report.reply = report.reply.strip() + " "
+            if event.reason is Reason.CAPPED:
+                log.warning("the reply was cut off at its cap")
+        case Done() if event.error:
+            raise event.error
+
+
+def _output(arguments: Namespace) -> AbstractContextManager[Write]:
+    if arguments.output.endswith(("/", os.sep)):
+        raise InvalidInput(f"{arguments.output} names a folder, and -o needs a file")
+    if arguments.output != os.devnull and _same_file(arguments.output, 1):
+        arguments.output = "-"
+    target: Path | BinaryIO = Path(arguments.output)
+    source = getattr(arguments, "input", None)
+    if arguments.output == "-":
+        if arguments.json:
+            raise InvalidInput("--json and -o - would both write to standard output")
+        if sys.stdout.isatty():
+            raise InvalidInput("-o - would write audio to the terminal: pipe it to a player, or name a file")
+        target = sys.stdout.buffer
+    elif source and _same_file(arguments.output, 0 if source == "-" else source):
+        raise InvalidInput(
+            f"{arguments.output} is the input, and the answer would replace it: name another file with -o"
+        )
+    return wav_writer(target, SILENT_FILE_RATE)
+
+
+def _same_file(path: str, other: str | int) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.stat(other))
+    except OSError:
+        return False
+
+
+def _load(arguments: Namespace, answers: bool) -> Runtime:
+    from antiphon.model_defs.cascade.model import cascade_parts
+    from antiphon.model_defs.registry import MODELS
+
+    model, weights = arguments.model, parse_weights(arguments.weights)
+    if model == "cascade" and not answers:
+        model, weights = "piper", cascade_parts(weights)["voice"]
+    if model in MODELS:
+        kind = MODELS[model].kind
+        if answers and kind is Kind.SPEECH:
+            raise Unsupported(f"{model} only reads text aloud: use `antiphon say`, or --model cascade")
+        if not answers and kind is not Kind.SPEECH:
+            raise Unsupported(f"{model} converses, and does not read text aloud: use `antiphon talk`")
+        if kind is Kind.FRAME and arguments.text is not None:
+            raise Unsupported(f"{model} only listens, and takes no --text: give it a recording")
+        if getattr(arguments, "tail", None) is not None and (kind is not Kind.FRAME or arguments.mic):
+            raise Unsupported("--tail is for a recording, and a model that gives a frame for each frame")
+    with progress():
+        return antiphon.Runtime(
+            model,
+            weights=weights,
+            device=arguments.device,
+            precision=arguments.precision,
+            limits=antiphon.Limits(sessions=1),
+            kv_cache=arguments.kv_cache,
+        )
+
+
+def _open(runtime: Runtime, arguments: Namespace, live: bool = False) -> Session:
+    given = {name: getattr(arguments, name, None) for name in ("seed", "voice", "instructions", "listen_first")}
+    if given["listen_first"] is None and "listen_first" in runtime._model.settings and arguments.text is None:
+        given["listen_first"] = LISTEN_FIRST
+    return runtime.open(live=live, **{name: value for name, value in given.items() if value is not None})
+
+
+def _print(arguments: Namespace, report: _Report, *lines: str) -> None:
+    report.reply, report.audio_seconds = report.reply.strip(), round(report.audio_seconds, 3)
+    if arguments.json:
+        print(json.dumps(vars(report)))
+        return
+    for line in filter(None, lines):
+        print(_plain(line), file=sys.stderr if arguments.output == "-" else sys.stdout)
+    if arguments.output not in (None, "-"):
+        print(f"wrote {arguments.output}: {report.audio_seconds:.1f} s of speech", file=sys.stderr)
+
+
+def _plain(text: str) -> str:
+    """One line, with nothing that a terminal would obey."""
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())

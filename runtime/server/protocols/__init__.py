@@ -1,0 +1,1 @@
+"""The wire protocols. Each translates between its own messages and a `RemoteSession`."""

@@ -1,0 +1,35 @@
+"""The conversation as the client sees it: a list of items."""
+
+from antiphon.server.protocols.realtime.outbox import Json, Line
+
+KEPT_ITEMS = 256
+
+
+class Items:
+    def __init__(self, line: Line) -> None:
+        self.known: dict[str, Json] = {}  # in order of arrival
+        self._line = line
+        self._previous: dict[str, str | None] = {}
+
+    @property
+    def last(self) -> str | None:
+        return next(reversed(self.known), None)
+
+    def add(self, item: Json, after: str | None = None) -> None:
+        """`after` is echoed, as clients keep their own list by it. The model hears items in their order of arrival."""
+        self._previous[item["id"]] = self.last if after is None else None if after == "root" else after
+        self.known[item["id"]] = item
+        if len(self.known) > KEPT_ITEMS:
+            self.forget(next(iter(self.known)))
+        self._line.emit("conversation.item.added", previous_item_id=self._previous[item["id"]], item=item)
+
+    def finish(self, item: Json) -> None:
+        self._line.emit("conversation.item.done", previous_item_id=self._previous.get(item["id"]), item=item)
+
+    def forget(self, item_id: str) -> None:
+        self.known.pop(item_id, None)
+        self._previous.pop(item_id, None)
+
+
+def new_item(item_id: str, kind: str = "message", status: str = "completed", **fields: object) -> Json:
+    return {"id": item_id, "object": "realtime.item", "type": kind, "status": status, **fields}

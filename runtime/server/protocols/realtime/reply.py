@@ -1,0 +1,136 @@
+"""One response on the wire, with its events in the order that every stock client accepts."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from antiphon.scheduler.events import Audio, Reason, ToolCall
+from antiphon.server.protocols.realtime.items import Items, new_item
+from antiphon.server.protocols.realtime.outbox import Json, Line, new_id
+from antiphon.server.protocols.realtime.pcm import Encoder
+from antiphon.server.protocols.realtime.settings import Settings
+from antiphon.server.transport.sockets import as_json
+
+KEPT_CHARACTERS = 20_000  # of a transcript, for its `.done` events: a frame model's response has no end of its own
+
+
+class Order(NamedTuple):
+    """What a response was asked for with."""
+
+    settings: Settings
+    metadata: Json | None = None
+    aside: bool = False  # it is no part of the conversation
+
+
+class Reply:
+    def __init__(self, line: Line, items: Items, order: Order, number: int) -> None:
+        self.id = new_id("resp")
+        self.item_id = f"item_{self.id}"
+        self.number = number  # among the session's responses
+        self.seconds = 0.0
+        self._line, self._items, self._order = line, items, order
+        self._aloud = order.settings.audio
+        self._encoder = Encoder(order.settings.output)
+        self._place = {"response_id": self.id, "item_id": self.item_id, "output_index": 0, "content_index": 0}
+        self._message: Json | None = None
+        self._output: list[Json] = []
+        self._text = ""
+        line.emit("response.created", response=self._response("in_progress"))
+
+    def say(self, audio: Audio) -> None:
+        self._begin()
+        self._deltas(self._encoder.encode(audio))
+
+    def write(self, text: str) -> None:
+        self._begin()
+        self._text = (self._text + text)[-KEPT_CHARACTERS:]
+        self._emit("output_audio_transcript.delta" if self._aloud else "output_text.delta", delta=text)
+
+    def call(self, call: ToolCall) -> None:
+        """Ends the response too: clients run their tools at `response.done`."""
+        self._end_message("completed")
+        item = new_item(new_id("item"), "function_call", "in_progress", call_id=call.id, name=call.name, arguments="")
+        self._add(item)
+        place = {
+            "response_id": self.id,
+            "item_id": item["id"],
+            "output_index": len(self._output) - 1,
+            "call_id": call.id,
+        }
+        item |= {"status": "completed", "arguments": as_json(call.arguments)}
+        self._line.emit("response.function_call_arguments.delta", **place, delta=item["arguments"])
+        self._line.emit("response.function_call_arguments.done", **place, name=call.name, arguments=item["arguments"])
+        self._finish(item)
+        self.end(Reason.COMPLETE)
+
+    def end(self, reason: Reason, cancelled_by: str | None = None) -> None:
+        status, cause = {
+            Reason.CANCELLED: ("cancelled", cancelled_by),
+            Reason.CAPPED: ("incomplete", "max_output_tokens"),
+            Reason.MAX_SECONDS: ("incomplete", "max_output_tokens"),
+            Reason.ERROR: ("failed", None),
+        }.get(reason, ("completed", None))
+        self._end_message(status)
+        details = None if status == "completed" else {"type": status, "reason": cause}
+        self._line.emit("response.done", response=self._response(status, details))
+
+    def _response(self, status: str, details: Json | None = None) -> Json:
+        return {
+            "id": self.id,
+            "object": "realtime.response",
+            "status": status,
+            "status_details": details,
+            "output": self._output,
+            "output_modalities": ["audio" if self._aloud else "text"],
+            "metadata": self._order.metadata,
+        }
+
+    def _audio_fields(self) -> Json:
+        """What a dialect adds to each delta."""
+        return {}
+
+    def _begin(self) -> None:
+        if not self._message:
+            self._message = new_item(self.item_id, status="in_progress", role="assistant", content=[])
+            self._add(self._message)
+            self._emit("content_part.added", part=self._part(""))
+
+    def _deltas(self, deltas: Iterable[bytes]) -> None:
+        for data in deltas:
+            self.seconds += self._encoder.format.seconds(len(data))
+            self._line.emit("response.output_audio.delta", data, **self._place, **self._audio_fields())
+
+    def _end_message(self, status: str) -> None:
+        if not (message := self._message):
+            return
+        if status != "cancelled":
+            self._deltas(self._encoder.flush())
+        if self._aloud:
+            self._emit("output_audio.done")
+            self._emit("output_audio_transcript.done", transcript=self._text)
+        else:
+            self._emit("output_text.done", text=self._text)
+        self._emit("content_part.done", part=self._part(""))
+        message |= {"status": status if status == "completed" else "incomplete", "content": [self._part("output_")]}
+        self._finish(message)
+        self._message = None
+
+    def _part(self, prefix: str) -> Json:
+        if self._aloud:
+            return {"type": f"{prefix}audio", "transcript": self._text}
+        return {"type": f"{prefix}text", "text": self._text}
+
+    def _add(self, item: Json) -> None:
+        self._output.append(item)
+        if not self._order.aside:
+            self._items.add(item)
+        self._line.emit(
+            "response.output_item.added", response_id=self.id, output_index=len(self._output) - 1, item=item
+        )
+
+    def _finish(self, item: Json) -> None:
+        self._line.emit("response.output_item.done", response_id=self.id, output_index=len(self._output) - 1, item=item)
+        if not self._order.aside:
+            self._items.finish(item)
+
+    def _emit(self, name: str, **fields: Any) -> None:
+        self._line.emit(f"response.{name}", **self._place, **fields)

@@ -1,0 +1,184 @@
+"""A Realtime session's settings: merged from updates in any of three spellings, and reported as they are in effect."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from antiphon.audio.intake import MAX_RATE, MIN_RATE
+from antiphon.model_defs.notes import Detection
+from antiphon.scheduler.errors import InvalidInput, Unsupported
+from antiphon.scheduler.events import Samples
+from antiphon.scheduler.session import Kind
+from antiphon.server.protocols.realtime.pcm import WIDTHS, Format
+from antiphon.server.protocols.voices import inline_voice, voice_field
+from antiphon.server.transport.json_fields import Fields
+from antiphon.server.worker.channel import Facts
+
+OPENAI = Format("pcm16", 24_000)
+_TYPES = {"audio/pcm": "pcm16", "audio/pcmu": "g711_ulaw", "audio/pcma": "g711_alaw"}
+_EAGERNESS = {"low": 1.5, "medium": 0.7, "auto": 0.7, "high": 0.4}  # the pause that ends a turn, in seconds
+_PREFIX_MS = 512  # what cascade keeps from before the speech
+
+
+@dataclass(frozen=True, eq=False)
+class _Clip:
+    voice: tuple[Samples, int]
+
+
+@dataclass(frozen=True)
+class Settings:
+    facts: Facts
+    input: Format = OPENAI
+    output: Format = OPENAI
+    instructions: str | None = None
+    voice: str | _Clip | None = None
+    audio: bool = True
+    tools: list[Any] = field(default_factory=list)
+    detection: Detection = field(default_factory=Detection)
+    sampling: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # a dialect's own options
+
+    @property
+    def manual(self) -> bool:
+        """Whether audio waits for the client's commit."""
+        return self.facts.kind is Kind.TURN and not self.detection.on
+
+    @property
+    def detects(self) -> bool:
+        """Whether the model reports the caller's turns, as opposed to simply taking its own."""
+        return "detection" in self.facts.settings
+
+    def options(self) -> dict[str, Any]:
+        """For the engine, which refuses by name what the model lacks."""
+        voice = self.voice.voice if isinstance(self.voice, _Clip) else self.voice
+        options = {"instructions": self.instructions, "voice": voice, "audio": self.audio, "tools": self.tools or None}
+        return (
+            options | self.sampling | self.extra | {"live": True, "detection": self.detection if self.detects else None}
+        )
+
+    def of_the_wire(self) -> dict[str, Any]:
+        """Those that the engine never sees."""
+        return {"input": self.input, "output": self.output} | ({} if self.detects else {"detection": self.detection})
+
+    def same_options(self, other: Self) -> bool:
+        return self == replace(other, **self.of_the_wire())
+
+    async def updated(self, session: Fields) -> Self:
+        """An absent key keeps its value. What cannot matter here, such as `model` or `tracing`, is passed over."""
+        inward, outward = session.object("audio").object("input"), session.object("audio").object("output")
+        changes: dict[str, Any] = {
+            "input": read_format(self.input, inward, session, "input_audio_format"),
+            "output": read_format(self.output, outward, session, "output_audio_format"),
+            "sampling": self.sampling | _sampling(session),
+        }
+        text = session.text("instructions", self.facts.limits.input_characters)
+        if text is not None and "instructions" in self.facts.settings:  # agents send theirs to any model
+            changes["instructions"] = text
+        for holder in (session, outward):
+            if holder.number("speed") not in (None, 1):
+                raise Unsupported(f"{holder.path('speed')} is not supported in a call")
+            if holder.values.get("voice") is not None:
+                changes["voice"] = voice_field(self.facts, holder)
+        for holder in (session, session.object("extra_body")):
+            if clip := await inline_voice(self.facts, holder):
+                changes["voice"] = _Clip(clip)
+            for name in ("tools", "realtime_tools"):
+                changes |= {"tools": holder.items(name)} if name in holder else {}
+        for name in ("modalities", "output_modalities"):
+            if modalities := session.items(name):
+                if any(modality not in ("audio", "text") for modality in modalities):
+                    raise InvalidInput(f"{session.path(name)} may hold only audio and text, not {modalities!r}")
+                changes["audio"] = "audio" in modalities
+        for holder in (session, inward):
+            if "turn_detection" in holder:
+                changes["detection"] = _detection(holder)
+        return replace(self, **changes)
+
+    def report(self, flat: bool, default_instructions: str | None) -> dict[str, Any]:
+        """`flat` is the spelling of OpenAI's beta, and of vllm-omni."""
+        instructions = default_instructions if self.instructions is None else self.instructions
+        shared: dict[str, Any] = {"object": "realtime.session", "model": self.facts.model, "instructions": instructions}
+        shared |= {"tools": self.tools, "tool_choice": "auto", **self.sampling}
+        transcription = {"model": self.facts.model} if self.detects else None
+        if flat:
+            return shared | {
+                "modalities": ["text", "audio"] if self.audio else ["text"],
+                "voice": self.voice_name,
+                "input_audio_format": self.input.encoding,
+                "output_audio_format": self.output.encoding,
+                "sample_rate_hz": self.input.rate,
+                "input_audio_transcription": transcription,
+                "turn_detection": self._turn_detection(),
+                "max_response_output_tokens": "inf",
+            }
+        inward = {"format": _type(self.input), "transcription": transcription, "turn_detection": self._turn_detection()}
+        return shared | {
+            "type": "realtime",
+            "output_modalities": ["audio" if self.audio else "text"],
+            "audio": {
+                "input": inward,
+                "output": {"format": _type(self.output), "voice": self.voice_name, "speed": 1.0},
+            },
+            "max_output_tokens": "inf",
+        }
+
+    @property
+    def voice_name(self) -> str:
+        return "ref_audio" if isinstance(self.voice, _Clip) else self.voice or "default"
+
+    def _turn_detection(self) -> dict[str, Any] | None:
+        if self.manual or self.facts.kind is Kind.SPEECH:
+            return None
+        if not self.detects:  # the model itself judges when to speak and when to yield
+            return {"type": "semantic_vad", "eagerness": "auto", "create_response": True, "interrupt_response": False}
+        return {
+            "type": "server_vad",
+            "threshold": self.detection.threshold,
+            "prefix_padding_ms": _PREFIX_MS,
+            "silence_duration_ms": round(self.detection.silence_seconds * 1000),
+            "create_response": self.detection.respond,
+            "interrupt_response": self.detection.interrupt,
+        }
+
+
+def read_format(old: Format, nested: Fields, flat: Fields, name: str) -> Format:
+    """`nested` may hold a `format`, as an object or a name, and a `sample_rate_hz`."""
+    if isinstance(nested.values.get("format"), dict):
+        form = nested.object("format")
+        encoding, rate = _TYPES.get(form.choice("type", _TYPES) or ""), read_rate(form, "rate")
+    else:
+        encoding, rate = nested.choice("format", WIDTHS) or flat.choice(name, WIDTHS), None
+    encoding = encoding or old.encoding
+    if WIDTHS[encoding] == 1:
+        return Format(encoding, 8000)
+    return Format(encoding, rate or read_rate(nested) or (OPENAI.rate if WIDTHS[old.encoding] == 1 else old.rate))
+
+
+def read_rate(fields: Fields, name: str = "sample_rate_hz") -> int | None:
+    rate: int | None = fields.number(name, least=MIN_RATE, most=MAX_RATE, whole=True)
+    return rate
+
+
+def _type(form: Format) -> dict[str, Any]:
+    name = next((name for name, encoding in _TYPES.items() if encoding == form.encoding), form.encoding)
+    return {"type": name} | ({"rate": form.rate} if WIDTHS[form.encoding] > 1 else {})
+
+
+def _sampling(session: Fields) -> dict[str, Any]:
+    numbers = {"temperature": session.number("temperature"), "seed": session.number("seed", whole=True)}
+    return {name: number for name, number in numbers.items() if number is not None}
+
+
+def _detection(holder: Fields) -> Detection:
+    if holder.values["turn_detection"] is None:
+        return Detection(on=False)
+    given = holder.object("turn_detection")
+    given.choice("type", ("server_vad", "semantic_vad"))
+    threshold, pause_ms = given.number("threshold", most=1), given.number("silence_duration_ms", most=10_000)
+    return Detection(
+        threshold=Detection.threshold if threshold is None else threshold,
+        silence_seconds=_EAGERNESS[given.choice("eagerness", _EAGERNESS) or "auto"]
+        if pause_ms is None
+        else pause_ms / 1000,
+        respond=given.flag("create_response") is not False,
+        interrupt=given.flag("interrupt_response") is not False,
+    )

@@ -1,0 +1,80 @@
+"""What the two speech routes share: the settings of a reading, and one response as encoded bytes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Self
+
+from antiphon.audio.encoders import RATE, Encoder, Format
+from antiphon.scheduler.errors import InvalidInput, Unsupported
+from antiphon.scheduler.events import Audio, Done, Reason, ResponseEnd
+from antiphon.scheduler.session import Kind
+from antiphon.server.protocols.voices import voice_field
+from antiphon.server.transport.errors import Unavailable
+from antiphon.server.transport.json_fields import Fields
+from antiphon.server.worker.channel import Facts, Refused
+from antiphon.server.worker.remote_session import RemoteSession
+
+CHUNK_BYTES = 2**15  # as a line of base64, it still fits what aiohttp will read
+
+_FIELDS = ("voice", "speaker", "response_format", "sample_rate", "speed", "seed", "task_type", "extra_params")
+_UNUSED = ("model", "language", "max_new_tokens")  # stock clients and benchmarks send these unasked
+_EXTRA = {"temperature": False, "top_k": True, "top_p": False, "chunk_frames": True}  # whether it is a whole number
+
+
+@dataclass(frozen=True)
+class Reading:
+    format: Format
+    rate: int
+    speed: float
+    settings: dict[str, Any]  # for `Link.open`
+
+    @classmethod
+    def of(cls, facts: Facts, fields: Fields, default_format: Format, own_fields: Collection[str]) -> Self:
+        """`own_fields` are those that the route reads itself."""
+        if facts.kind is not Kind.SPEECH and "read_aloud" not in facts.settings:
+            raise Unsupported(f"{facts.model} holds conversations, and does not read text aloud: use /v1/realtime")
+        for name, value in fields.values.items():
+            if value and name not in (*_FIELDS, *_UNUSED, *own_fields):
+                raise Unsupported(f"{facts.model} takes no {name} when it reads aloud")
+        if (task := fields.text("task_type")) not in (None, "CustomVoice"):
+            raise Unsupported(f"{facts.model} has only named voices, so task_type must be CustomVoice, not {task!r}")
+        format = Format(fields.choice("response_format", list(Format)) or default_format)
+        if (rate := fields.number("sample_rate", least=1, whole=True) or RATE) not in format.rates:
+            raise InvalidInput(f"sample_rate must be one of {sorted(format.rates)} for {format}, not {rate}")
+        seed = fields.number("seed", least=-(2**63), most=2**63 - 1, whole=True)
+        settings = {
+            "read_aloud": True,
+            "live": True,  # so that it is scheduled by its playback, and not behind every call
+            "voice": voice_field(facts, fields, "speaker" if fields.values.get("voice") is None else "voice"),
+            "seed": seed and seed % 2**63,
+        }
+        extra = fields.object("extra_params")
+        for name in extra.values:
+            # A turn model's settings of these names are its thinker's, which does not run here.
+            if name not in _EXTRA or name not in facts.settings or facts.kind is not Kind.SPEECH:
+                raise Unsupported(f"{facts.model} takes no {extra.path(name)} when it reads aloud")
+            settings[name] = extra.number(name, whole=_EXTRA[name])
+        return cls(format, rate, fields.number("speed", least=0.25, most=4) or 1, settings)
+
+    async def respond(self, session: RemoteSession, send: Callable[[bytes], Awaitable[None]]) -> Reason | None:
+        """Sends the session's next response as one container. None if the session has ended well, with no more."""
+        encoder = Encoder(self.format, self.rate, self.speed)
+
+        async def encode(step: Callable[..., bytes], *arguments: object) -> None:
+            data = step(*arguments) if encoder.is_cheap else await asyncio.to_thread(step, *arguments)
+            for start in range(0, len(data), CHUNK_BYTES):
+                await send(data[start : start + CHUNK_BYTES])
+
+        async for event in session:
+            match event:
+                case Audio():
+                    await encode(encoder.push, event.samples, event.rate)
+                case ResponseEnd():
+                    await encode(encoder.finish)
+                    return event.reason
+                case Refused():
+                    raise event.error
+                case Done() if event.reason not in (Reason.COMPLETE, Reason.CAPPED):
+                    raise event.error or Unavailable("the server is shutting down")
+        return None

@@ -1,0 +1,178 @@
+"""/v1/audio/speech/stream: vllm-omni's WebSocket for text that comes a little at a time.
+
+An utterance is the text up to an `input.done`. It is spoken in pieces, each one request and one container.
+"""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from starlette.websockets import WebSocket
+
+from antiphon.audio.encoders import Format
+from antiphon.model_defs.piper.phrases import Phrase, Phraser
+from antiphon.scheduler.errors import AntiphonError, Closed, InvalidInput, QueueFull, Unsupported
+from antiphon.server.protocols.speech.request import Reading
+from antiphon.server.tasks import until_first
+from antiphon.server.transport.errors import Unavailable, code_of, message_of
+from antiphon.server.transport.json_fields import Fields
+from antiphon.server.transport.sockets import Socket, accepted
+from antiphon.server.worker.channel import Facts
+from antiphon.server.worker.remote_session import RemoteSession
+
+SPLIT_CHARACTERS = 128  # at a time, with a turn for other sockets in between
+
+_TYPES = ("session.config", "input.text", "input.done", "session.close")
+
+
+@dataclass(frozen=True)
+class _Config:
+    reading: Reading
+    streams: bool
+    split: str
+
+    @classmethod
+    def of(cls, facts: Facts, message: Fields) -> Self:
+        reading = Reading.of(facts, message, Format.WAV, ("type", "stream_audio", "split_granularity"))
+        split = message.choice("split_granularity", ("none", "sentence", "clause")) or "none"
+        return cls(reading, bool(message.flag("stream_audio")), split)
+
+
+@dataclass(slots=True)
+class _Piece:
+    place: dict[str, int]  # its two indices
+    text: str = ""
+    sent_bytes: int | None = None  # None before its `audio.start`
+    after: deque[dict[str, Any]] = field(default_factory=deque)  # each `session.done` that waits for it
+
+
+async def converse(websocket: WebSocket) -> None:
+    async with accepted(websocket, _error) as socket:
+        message = await socket.receive(opening=True)
+        if message.text("type") != "session.config":
+            raise InvalidInput("the first message must be session.config")
+        config: _Config | None = _Config.of(socket.link.facts, message)
+        utterance = 0
+        while config:
+            async with socket.link.open("speech_stream", **config.reading.settings) as session:
+                stream = _Stream(socket, session, config, utterance)
+                await until_first(stream.read(), stream.write())
+                config, utterance = stream.next_config, stream.utterance
+
+
+def _error(error: AntiphonError) -> dict[str, Any]:
+    return {"type": "error", "message": message_of(error), "code": code_of(error)}
+
+
+class _Stream:
+    """The utterances under one `session.config`."""
+
+    def __init__(self, socket: Socket, session: RemoteSession, config: _Config, utterance: int) -> None:
+        self.utterance = utterance
+        self.next_config: _Config | None = None
+        self._socket, self._session, self._config = socket, session, config
+        self._phraser = None if config.split == "none" else Phraser(eager=config.split == "clause", english=False)
+        self._pieces: deque[_Piece] = deque()  # asked for, and not yet sent whole
+        self._growing: _Piece | None = None  # the last of them, until its commit
+        self._held = ""  # of an utterance that is neither split nor streamed
+        self._sentences = self._characters = 0  # of this utterance
+        self._ending = False  # because the client said so
+
+    async def read(self) -> None:
+        while not self._ending:
+            try:
+                await self._take(await self._socket.receive())
+            except (InvalidInput, Unsupported, QueueFull, Closed) as error:
+                await self._socket.refuse(error)
+        self._session.finish()
+        await asyncio.Future()  # the client's later messages are for the next config
+
+    async def _take(self, message: Fields) -> None:
+        facts = self._socket.link.facts
+        match message.required("type", message.choice("type", _TYPES)):
+            case "input.text":
+                await self._add(message.required("text", message.text("text")), facts.limits.input_characters)
+            case "input.done":
+                await self._end_utterance()
+            case "session.config":
+                if self._characters:
+                    raise InvalidInput("session.config cannot change an utterance that has begun: send input.done")
+                self.next_config, self._ending = _Config.of(facts, message), True
+            case "session.close":
+                if self._characters:
+                    await self._end_utterance()
+                self._ending = True
+
+    async def _add(self, text: str, most: int) -> None:
+        if self._characters + len(text) > most:
+            raise QueueFull(f"an utterance may have {most:,} characters (limit: input_characters): send input.done")
+        self._characters += len(text)
+        if self._phraser:
+            for start in range(0, len(text), SPLIT_CHARACTERS):
+                self._say_each(self._phraser.feed(text[start : start + SPLIT_CHARACTERS]))
+                await asyncio.sleep(0)
+        elif self._config.streams:
+            self._say(text)
+        else:
+            self._held += text
+
+    async def _end_utterance(self) -> None:
+        self._say_each(self._phraser.flush() if self._phraser else [])
+        self._say(self._held)
+        self._commit()
+        done = {"type": "session.done", "utterance_index": self.utterance, "total_sentences": self._sentences}
+        self.utterance += 1
+        self._held, self._sentences, self._characters = "", 0, 0
+        if self._pieces:
+            self._pieces[-1].after.append(done)
+        else:
+            await self._socket.send(done)
+
+    def _say_each(self, phrases: list[Phrase]) -> None:
+        for phrase in phrases:
+            self._say(phrase.text)
+            self._commit()
+
+    def _say(self, text: str) -> None:
+        if text if self._growing else text.strip():
+            self._session.send_text(text)
+            if not self._growing:
+                self._growing = _Piece({"utterance_index": self.utterance, "sentence_index": self._sentences})
+                self._pieces.append(self._growing)
+                self._sentences += 1
+            self._growing.text += text
+
+    def _commit(self) -> None:
+        if self._growing:
+            self._session.commit()
+            self._growing = None
+
+    async def write(self) -> None:
+        try:
+            while reason := await self._config.reading.respond(self._session, self._audio):
+                await self._end_piece(error=False, reason=reason)
+                while self._pieces[0].after:
+                    await self._socket.send(self._pieces[0].after.popleft())
+                self._pieces.popleft()
+        except AntiphonError:
+            if self._pieces:
+                await self._end_piece(error=True, reason="error")
+            raise
+        if not self._ending:
+            raise Unavailable("the server is shutting down")
+
+    async def _audio(self, data: bytes) -> None:
+        piece, reading = self._pieces[0], self._config.reading
+        if piece.sent_bytes is None:
+            piece.sent_bytes = 0
+            about = {"sentence_text": piece.text.strip(), "format": reading.format, "sample_rate": reading.rate}
+            await self._socket.send({"type": "audio.start", **piece.place, **about})
+        if data:
+            piece.sent_bytes += len(data)
+            await self._socket.send(data)
+
+    async def _end_piece(self, **outcome: object) -> None:
+        await self._audio(b"")  # a piece with no sound has not had its `audio.start`
+        piece = self._pieces[0]
+        await self._socket.send({"type": "audio.done", **piece.place, "total_bytes": piece.sent_bytes, **outcome})

@@ -1,0 +1,1 @@
+"""Several copies of the server behind one port, on Ray Serve."""

@@ -1,0 +1,105 @@
+"""One replica of the server under Ray Serve: the whole app, and an engine of its own."""
+
+import asyncio
+import logging
+import os
+from contextlib import AsyncExitStack
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from ray import serve, util
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from antiphon.server.app import make_app
+from antiphon.server.config import Config
+from antiphon.server.transport.guards import is_loopback
+from antiphon.server.worker.client import Link
+
+FORWARD_SECONDS = 0.5  # for Serve to pass a dying replica's last messages to its clients
+MEASURE_SECONDS = 5
+
+log = logging.getLogger("antiphon")
+
+
+class _SharedLink(Link):
+    """A scrape reaches any one replica, so that one answers for all, with a label for each."""
+
+    async def measure(self) -> bytes:
+        context = serve.get_replica_context()
+        everyone = serve.get_deployment_handle(context.deployment, context.app_name).broadcast("measure")
+        merged: dict[str, Metric] = {}
+        for answer in await everyone.results_async(timeout_s=MEASURE_SECONDS, return_exceptions=True):
+            if not isinstance(answer, BaseException):
+                replica, text = answer
+                for family in text_string_to_metric_families(text.decode()):
+                    into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                    into.samples += [s._replace(labels={"replica": replica, **s.labels}) for s in family.samples]
+        return generate_latest(SimpleNamespace(collect=merged.values))
+
+
+class Replica:
+    async def __init__(self, config: Config) -> None:  # type: ignore[misc]
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("antiphon: %(message)s"))
+        log.handlers, log.propagate = [handler], False
+        log.setLevel(logging.INFO)
+        if is_loopback(util.get_node_ip_address()):
+            _keep_on_loopback()
+        self._link, self._running = _SharedLink(config), AsyncExitStack()
+        await self._running.enter_async_context(self._link.running())
+        await self._link.ready()
+        self._watching = asyncio.create_task(self._die_with_the_engine())
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return _silent_once_gone(make_app(self._link))
+
+    async def model(self) -> str:
+        return self._link.facts.model
+
+    async def measure(self) -> tuple[str, bytes]:
+        return serve.get_replica_context().replica_id.unique_id, await Link.measure(self._link)
+
+    async def drain(self) -> None:
+        await self._link.drain()
+        await asyncio.sleep(FORWARD_SECONDS)
+
+    async def __del__(self) -> None:
+        await self._running.aclose()
+
+    async def _die_with_the_engine(self) -> None:
+        """With no calls, it would be given every new one until Serve's next check of its health."""
+        await self._link.failed.wait()
+        log.error("%s", self._link.failure)
+        await self.drain()
+        os._exit(1)
+
+
+def _silent_once_gone(app: ASGIApp) -> ASGIApp:
+    """Serve's proxy logs a traceback for any message to a client that has left, even the socket's close."""
+
+    async def serve_one(scope: Scope, receive: Receive, send: Send) -> None:
+        gone = False
+
+        async def receive_next() -> Message:
+            nonlocal gone
+            message = await receive()
+            gone |= message["type"] == "websocket.disconnect"
+            return message
+
+        async def send_if_there(message: Message) -> None:
+            if not gone:
+                await send(message)
+
+        await app(scope, receive_next, send_if_there)
+
+    return serve_one
+
+
+def _keep_on_loopback() -> None:
+    """Serve opens a gRPC port for each replica on every interface, and has no setting for it."""
+    replica: Any = import_module("ray.serve._private.replica")
+    bind = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", "127.0.0.1"))

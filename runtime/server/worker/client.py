@@ -1,0 +1,192 @@
+"""Starts the engine's process, and owns the life of every session on it, whatever its protocol."""
+
+import asyncio
+import logging
+import socket
+import sys
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from antiphon.scheduler.errors import AntiphonError, ModelError, Unsupported
+from antiphon.scheduler.events import Audio, Event
+from antiphon.scheduler.session import Kind
+from antiphon.server.config import Config
+from antiphon.server.metrics import Metrics
+from antiphon.server.transport.errors import Unavailable, code_of
+from antiphon.server.worker.channel import Facts, Pipe
+from antiphon.server.worker.remote_session import RemoteSession
+
+LAST_WORDS_SECONDS = 10  # for an answer to finish, once the drain has given its session the sentinel
+FAREWELL_SECONDS = 2  # for clients to be told why their sessions have ended
+
+log = logging.getLogger("antiphon")
+
+
+class Link:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.metrics = Metrics()
+        self.state = "loading"  # then ready, and last draining or failed
+        self.failure: AntiphonError | None = None
+        self.failed, self.stopping = asyncio.Event(), asyncio.Event()
+        self._facts: Facts | None = None
+        self._sessions: dict[int, RemoteSession] = {}
+        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._numbers = count(1)
+        self._empty = asyncio.Event()
+        self._empty.set()
+
+    @property
+    def facts(self) -> Facts:
+        if not self._facts:
+            raise self.failure or Unavailable("the model is still loading")
+        return self._facts
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The model loads meanwhile, so that /health can say so."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "antiphon.server.worker.process", str(theirs.fileno())]
+            self._process = await asyncio.create_subprocess_exec(
+                *command, pass_fds=[theirs.fileno()], stdin=asyncio.subprocess.DEVNULL
+            )
+        self._pipe = Pipe(self, lambda: self._fail(ModelError("the engine has stopped")))
+        await asyncio.get_running_loop().create_connection(lambda: self._pipe, sock=ours)
+        self._loading = asyncio.create_task(self._load())
+        try:
+            yield
+        finally:
+            self._loading.cancel()
+            self.state = "stopped"
+            self._pipe.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._process.wait(), LAST_WORDS_SECONDS)
+            with suppress(ProcessLookupError):
+                self._process.kill()
+
+    async def ready(self) -> None:
+        """Waits for the model, and raises what kept it from loading."""
+        await asyncio.shield(self._loading)
+        if self.failure:
+            raise self.failure
+
+    @asynccontextmanager
+    async def open(self, route: str, **settings: Any) -> AsyncIterator[RemoteSession]:
+        """`settings` are those of `Runtime.open`, where None is the server's default.
+
+        `voice` must come from voices.py. With `read_aloud`, the session is a speech model's.
+        """
+        facts, key, started = self.facts, next(self._numbers), time.monotonic()
+        if self.state != "ready":
+            raise self.failure or Unavailable("the server is shutting down")
+        kind = Kind.SPEECH if settings.get("read_aloud") else facts.kind
+        if facts.kind is Kind.SPEECH:
+            settings.pop("read_aloud", None)
+        elif kind is Kind.SPEECH and "read_aloud" not in facts.settings:
+            raise Unsupported(f"{facts.model} holds conversations, and does not read text aloud: use /v1/realtime")
+        session = RemoteSession(key, kind, facts, self._pipe, self._call, self.metrics)
+        session.seed = settings.get("seed")
+        with self._holding(session):
+            await self._call("open", key, settings)
+            self.metrics.opened.labels(route).inc()
+            try:
+                yield session
+            finally:
+                _log(route, session, time.monotonic() - started)
+
+    async def measure(self) -> bytes:
+        """Prometheus' text, of both processes."""
+        engine = await self._call("measure") if self._facts and not self.failure else b""
+        return self.metrics.text() + engine
+
+    async def drain(self) -> None:
+        """Refuses new sessions and waits for the rest. Those that outlast the wait may still finish an answer."""
+        self.stopping.set()
+        if not self.failure:
+            self.state = "draining"
+            log.info("draining %d sessions", len(self._sessions))
+            await self._until_empty(self.config.limits.drain_seconds)
+            for session in self._sessions.values():
+                session.finish()
+            await self._until_empty(LAST_WORDS_SECONDS)
+            for session in self._sessions.values():
+                session.abort(Unavailable("the server is shutting down"))
+        await self._until_empty(FAREWELL_SECONDS)
+
+    def on_answer(self, number: int, result: object, error: AntiphonError | None) -> None:
+        if (answer := self._calls.get(number)) and not answer.done():
+            answer.set_exception(error) if error else answer.set_result(result)
+
+    def on_event(self, key: int, event: Event) -> None:
+        if session := self._sessions.get(key):
+            session.deliver(event)
+
+    def on_audio(self, key: int, samples: bytes, rate: int) -> None:
+        self.on_event(key, Audio(np.frombuffer(samples, np.float32), rate))
+
+    def on_cancelled(self, key: int, serial: int) -> None:
+        if session := self._sessions.get(key):
+            session.cancelled(serial)
+
+    @contextmanager
+    def _holding(self, session: RemoteSession) -> Iterator[None]:
+        """The one place of release. It awaits nothing, so a cancelled task cannot skip it."""
+        self._sessions[session.key] = session
+        self._empty.clear()
+        self._pipe.send("reserve", session.key)
+        try:
+            yield
+        finally:
+            session.close()
+            del self._sessions[session.key]
+            if not self._sessions:
+                self._empty.set()
+
+    async def _call(self, name: str, *arguments: Any) -> Any:
+        if self.failure:
+            raise self.failure
+        number = next(self._numbers)
+        answer = self._calls[number] = asyncio.Future()
+        self._pipe.send("call", number, name, *arguments)
+        try:
+            return await answer
+        finally:
+            del self._calls[number]
+
+    async def _load(self) -> None:
+        try:
+            self._facts = await self._call("load", self.config)
+        except AntiphonError as error:
+            self._fail(error)
+        if self.state == "loading":
+            self.state = "ready"
+
+    async def _until_empty(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._empty.wait(), seconds)
+
+    def _fail(self, error: AntiphonError) -> None:
+        if self.state not in ("failed", "stopped"):
+            self.state, self.failure = "failed", error
+            for number in self._calls:
+                self.on_answer(number, None, error)
+            for session in self._sessions.values():
+                session.abort(error)
+            self.failed.set()
+
+
+def _log(route: str, session: RemoteSession, seconds: float) -> None:
+    done, first = session.done, session.first_audio_seconds
+    end = "closed" if not done else code_of(done.error) if done.error else done.reason
+    log.info(
+        "session=%d route=%s end=%s seconds=%.1f heard_seconds=%.1f spoken_seconds=%.1f responses=%d "
+        "first_audio_ms=%s underruns=%d",
+        *(session.key, route, end, seconds, session.heard_seconds, session.spoken_seconds, session.response),
+        *("-" if first is None else round(first * 1000), session.underruns),
+    )
