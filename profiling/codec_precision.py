@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from antiphon.engine.runner import Runner, uncaptured
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, RATE
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Clip, Precision, Setup, computing_on
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES, RATE
 from antiphon.model_defs.mimi.model import Loopback
-from antiphon.model_defs.model import Clip, Precision, Setup, computing_on
 from antiphon.model_defs.piper.model import Piper
 from antiphon.model_defs.piper.phonemes import phoneme_ids
-from antiphon.model_defs.stage import Stage
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.limits import Limits
 

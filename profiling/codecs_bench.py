@@ -9,11 +9,11 @@ from torch import Tensor
 
 from antiphon.engine.devices import choose_precision
 from antiphon.engine.runner import cuda_capture
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Setup
 from antiphon.model_defs.easymagpie import codec as magpie
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Setup
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.voicechat import codec as voicechat
-from antiphon.model_defs.weights import Weights
 from antiphon.profiling import codecs_peer
 from antiphon.profiling.tables import Row
 from antiphon.profiling.timing import Side, side_by_side

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from antiphon.model_defs.memory import KvCache
-from antiphon.model_defs.model import Precision
+from antiphon.model_defs.base.memory import KvCache
+from antiphon.model_defs.base.model import Precision
 from antiphon.model_defs.registry import MODELS
 from antiphon.profiling.cards import CARDS
 from antiphon.profiling.memory_bound import FullSize

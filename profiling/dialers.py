@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from antiphon.api.runtime import Runtime
-from antiphon.model_defs.model import Model
+from antiphon.model_defs.base.model import Model
 from antiphon.model_defs.registry import MODELS
 from antiphon.scheduler.errors import Closed, InvalidInput, Unsupported
 from antiphon.scheduler.events import Event, Samples

@@ -25,8 +25,8 @@ from antiphon.kernels import PageLayout, Pages, paged_attention
 from antiphon.kernels._checking import as_tuple
 from antiphon.kernels._triton import cdiv, use_triton
 from antiphon.kernels._tuning import Arguments, Grid, Tuned
-from antiphon.model_defs.memory import Memory, Packing, PagedKV
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.memory import Memory, Packing, PagedKV
+from antiphon.model_defs.base.stage import Stage
 from antiphon.profiling.counting import READS
 from antiphon.scheduler.pages import PAGE_TOKENS
 

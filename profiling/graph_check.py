@@ -14,9 +14,9 @@ import antiphon
 from antiphon.engine.batches import Inputs
 from antiphon.engine.runner import Rows, Runner, uncaptured
 from antiphon.kernels._checking import as_tuple, difference
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.sampler import Step
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.sampler import Step
+from antiphon.model_defs.base.stage import Stage
 from antiphon.profiling.tables import Row
 from antiphon.scheduler.session import Kind
 

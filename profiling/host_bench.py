@@ -13,8 +13,8 @@ from antiphon.engine.loop import Engine
 from antiphon.engine.process import short_collections
 from antiphon.engine.runner import Runner
 from antiphon.engine.tracing import STEP, WAIT, nvtx_range
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.stage import Stage
 from antiphon.profiling.tables import Row
 from antiphon.scheduler.events import Audio
 from antiphon.scheduler.limits import Limits

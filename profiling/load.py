@@ -10,7 +10,7 @@ from itertools import count, cycle
 import numpy as np
 
 from antiphon.api.runtime import Runtime
-from antiphon.model_defs.frames import FRAME_SECONDS
+from antiphon.model_defs.base.frame_session import FRAME_SECONDS
 from antiphon.profiling.dialers import Call, Dial, Dialer
 from antiphon.scheduler.errors import AntiphonError, AtCapacity
 from antiphon.scheduler.events import Audio, Done, ResponseEnd, Samples

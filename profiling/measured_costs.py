@@ -13,7 +13,7 @@ from antiphon.api.runtime import Runtime
 from antiphon.engine.batches import Inputs
 from antiphon.engine.devices import describe
 from antiphon.engine.runner import Rows, Runner
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.stage import Stage
 from antiphon.profiling.memory_bound import FullSize
 from antiphon.profiling.stage_costs import Batch, Measurement
 from antiphon.scheduler.errors import InvalidInput

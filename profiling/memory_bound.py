@@ -11,8 +11,8 @@ import torch
 
 from antiphon.engine.devices import WORKING_BYTES
 from antiphon.engine.sizing import held_storages, short_call
-from antiphon.model_defs.memory import KvCache, Memory
-from antiphon.model_defs.model import Options, Precision, Setup
+from antiphon.model_defs.base.memory import KvCache, Memory
+from antiphon.model_defs.base.model import Options, Precision, Setup
 from antiphon.profiling.dialers import model_named
 from antiphon.profiling.load import PERSONA
 from antiphon.scheduler.errors import Unsupported

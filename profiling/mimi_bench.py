@@ -9,9 +9,9 @@ from torch import Tensor
 
 from antiphon.engine.devices import choose_precision
 from antiphon.engine.runner import cuda_capture
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, Mimi
-from antiphon.model_defs.mimi.config import TINY, Config
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES, Mimi
+from antiphon.model_defs.codecs.mimi.config import TINY, Config
 from antiphon.profiling.moshi_peer import build_mimi, randomise_mimi
 from antiphon.profiling.tables import Row
 from antiphon.profiling.timing import Side, side_by_side

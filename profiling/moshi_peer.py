@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from antiphon.model_defs.mimi.config import CODEBOOKS, Config
+from antiphon.model_defs.codecs.mimi.config import CODEBOOKS, Config
 from antiphon.profiling.references import reference
 
 

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 from antiphon.model_defs.cascade.model import INSTRUCTIONS, PARTS
 from antiphon.model_defs.cascade.thinker import REPLY_TOKENS
-from antiphon.model_defs.checkpoint import Checkpoint
+from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.model_defs.piper.catalog import DEFAULT_VOICE, HUB_VOICES, hub_path
 from antiphon.profiling.voice_bench import Timing
 from antiphon.scheduler.events import Samples

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from antiphon.model_defs.memory import PagedKV
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.memory import PagedKV
+from antiphon.model_defs.base.stage import Stage
 from antiphon.profiling.cards import Card, find_card
 from antiphon.profiling.dry_run import DryRun, Step
 from antiphon.profiling.memory_bound import FullSize

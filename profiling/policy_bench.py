@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from antiphon.kernels.policy import Field, duplex_policy
+from antiphon.model_defs.base.model import computing_on
 from antiphon.model_defs.minicpm_o.config import RELEASED
 from antiphon.model_defs.minicpm_o.model import SAMPLING
 from antiphon.model_defs.minicpm_o.thinker import PENALTY_WINDOW
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
-from antiphon.model_defs.model import computing_on
 from antiphon.profiling.counting import count
 from antiphon.profiling.tables import Row
 from antiphon.profiling.upstream import RowLoop

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from antiphon.engine.startup import set_cuda_arithmetic
 from antiphon.kernels.linear import int8_available
+from antiphon.model_defs.base.memory import KvCache, Memory
+from antiphon.model_defs.base.model import Precision, computing_on
 from antiphon.model_defs.cascade.model import PARTS
-from antiphon.model_defs.checkpoint import Checkpoint
-from antiphon.model_defs.llama import Llama, LlamaConfig
-from antiphon.model_defs.memory import KvCache, Memory
-from antiphon.model_defs.model import Precision, computing_on
-from antiphon.model_defs.text import ChatFormat, Message
-from antiphon.model_defs.weights import Weights, checkpoint_loaders
+from antiphon.model_defs.loading.checkpoint import Checkpoint
+from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
+from antiphon.model_defs.networks.llama import Llama, LlamaConfig
+from antiphon.model_defs.text.tokenizer import ChatFormat, Message
 from antiphon.profiling.codec_precision import codec_decibels
 from antiphon.profiling.tables import Row
 

@@ -16,7 +16,7 @@ import torch
 from antiphon.api.runtime import Runtime
 from antiphon.audio.files import wav_writer
 from antiphon.engine.devices import choose_precision
-from antiphon.model_defs.checkpoint import GENERATED
+from antiphon.model_defs.loading.checkpoint import GENERATED
 from antiphon.profiling.dialers import Dialer, Local, model_named
 from antiphon.profiling.remote_dialer import Remote
 from antiphon.profiling.seed_tts_list import Target, find_list, language_of, read_targets

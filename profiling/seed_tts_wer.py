@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from antiphon.audio.files import read_audio
-from antiphon.model_defs.checkpoint import Checkpoint, reading
+from antiphon.model_defs.loading.checkpoint import Checkpoint, reading
 from antiphon.scheduler.errors import Unsupported
 
 RECOGNISERS = {"cpu": "openai/whisper-base", "cuda": "openai/whisper-large-v3"}

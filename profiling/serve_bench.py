@@ -19,10 +19,10 @@ from websockets.uri import parse_uri
 
 from antiphon.api.runtime import Runtime
 from antiphon.engine.process import short_collections
-from antiphon.model_defs.frames import FRAME_SECONDS, FrameCall
-from antiphon.model_defs.model import Model, Options, Setup
+from antiphon.model_defs.base.frame_session import FRAME_SECONDS, FrameCall
+from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.registry import MODELS
-from antiphon.model_defs.stage import Stage
 from antiphon.profiling.remote_dialer import PATIENCE_SECONDS
 from antiphon.profiling.served import served
 from antiphon.profiling.tables import Row

@@ -10,9 +10,9 @@ from typing import Any, cast
 from antiphon.engine.batches import Inputs
 from antiphon.engine.loop import Engine, Usage
 from antiphon.engine.runner import Rows, Runner
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Options
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Options
+from antiphon.model_defs.base.stage import Stage
 from antiphon.profiling.cards import EAGER_LAUNCH_SECONDS, WAVE_HOST_SECONDS
 from antiphon.profiling.dialers import Call, Dial, Dialer, Result
 from antiphon.profiling.stage_costs import Batch, StageCosts

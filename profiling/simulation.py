@@ -4,7 +4,7 @@ from contextlib import closing
 from typing import Any
 
 from antiphon.engine.sizing import MOST_SESSIONS
-from antiphon.model_defs.notes import Detection
+from antiphon.model_defs.base.notes import Detection
 from antiphon.profiling import capacity
 from antiphon.profiling.dialers import Dial
 from antiphon.profiling.simulated_card import SimulatedCard

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from antiphon.engine.batches import Inputs, bucket, token_bucket
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.stage import Stage
 from antiphon.profiling.cards import EAGER_LAUNCH_SECONDS, GRAPH_NODE_SECONDS, Card
 from antiphon.profiling.dry_run import DryRun, Step
 from antiphon.profiling.memory_bound import FullSize

@@ -20,10 +20,10 @@ import torch
 from antiphon.api.runtime import NoiseWarning, Runtime
 from antiphon.engine.runner import cuda_capture
 from antiphon.engine.sizing import MOST_SESSIONS
-from antiphon.model_defs.memory import KvCache, Memory
-from antiphon.model_defs.mimi.codec import Mimi
-from antiphon.model_defs.mimi.config import TINY, Config
-from antiphon.model_defs.model import Precision, computing_on
+from antiphon.model_defs.base.memory import KvCache, Memory
+from antiphon.model_defs.base.model import Precision, computing_on
+from antiphon.model_defs.codecs.mimi.codec import Mimi
+from antiphon.model_defs.codecs.mimi.config import TINY, Config
 from antiphon.profiling import capacity, simulation
 from antiphon.profiling.dialers import Local
 from antiphon.profiling.load import SENTENCE

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from antiphon.engine.devices import choose_precision
 from antiphon.engine.runner import Runner, cuda_capture
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Setup
-from antiphon.model_defs.token2wav.codec import Timbre, Vocoder
-from antiphon.model_defs.token2wav.config import (
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.codecs.token2wav.codec import Timbre, Vocoder
+from antiphon.model_defs.codecs.token2wav.config import (
     CODES,
     FRAMES_PER_CODE,
     LOOKAHEAD_CODES,
@@ -24,7 +24,7 @@ from antiphon.model_defs.token2wav.config import (
     SPEAKER_WIDTH,
     FlowConfig,
 )
-from antiphon.model_defs.token2wav.flow import CHUNK_CODES, Flow
+from antiphon.model_defs.codecs.token2wav.flow import CHUNK_CODES, Flow
 from antiphon.profiling.counting import Counts, count
 from antiphon.profiling.tables import Row
 from antiphon.profiling.token2wav_peer import Peer, build_flow, build_hift, flow_yaml, randomise

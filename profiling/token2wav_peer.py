@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from antiphon.model_defs.token2wav.config import FlowConfig
+from antiphon.model_defs.codecs.token2wav.config import FlowConfig
 from antiphon.profiling.references import reference, reference_path
 from antiphon.scheduler.events import Samples
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels.policy import Controls
-from antiphon.model_defs.sampler import Sampling
+from antiphon.model_defs.base.sampler import Sampling
 from antiphon.profiling.references import reference, reference_path
 
 PACKAGE = "vllm_omni.model_executor.models.minicpmo_4_5"

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from antiphon.api.runtime import Runtime
-from antiphon.model_defs.checkpoint import Checkpoint, read_json
+from antiphon.model_defs.loading.checkpoint import Checkpoint, read_json
 from antiphon.model_defs.piper.catalog import DEFAULT_VOICE, HUB_VOICES, hub_path
 from antiphon.profiling.codec_precision import SENTENCE, decibels
 from antiphon.profiling.tables import Row

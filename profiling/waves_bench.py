@@ -2,7 +2,7 @@
 
 import torch
 
-from antiphon.model_defs.memory import KvCache
+from antiphon.model_defs.base.memory import KvCache
 from antiphon.profiling.cards import CARDS
 from antiphon.profiling.memory_bound import FullSize
 from antiphon.profiling.simulation import simulate

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from antiphon.model_defs.base.sampler import Sampling
 from antiphon.model_defs.cascade.thinker import Thinker
-from antiphon.model_defs.sampler import Sampling
-from antiphon.model_defs.text import Message, stream_decoder
+from antiphon.model_defs.text.tokenizer import Message, stream_decoder
 from antiphon.scheduler.errors import ContextFull
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.inputs import Request

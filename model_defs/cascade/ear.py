@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from antiphon.model_defs import whisper
-from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
-from antiphon.model_defs.memory import upload
-from antiphon.model_defs.model import Setup
-from antiphon.model_defs.sampler import Sampler, token_mask
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.text import byte_tokenizer, load_tokenizer
-from antiphon.model_defs.weights import Weights, checkpoint_loaders
-from antiphon.model_defs.whisper import FRAME_SAMPLES, FRAMES, RATE, WhisperConfig
+from antiphon.model_defs.base.memory import upload
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.base.sampler import Sampler, token_mask
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
+from antiphon.model_defs.networks import whisper
+from antiphon.model_defs.networks.whisper import FRAME_SAMPLES, FRAMES, RATE, WhisperConfig
+from antiphon.model_defs.text.tokenizer import byte_tokenizer, load_tokenizer
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Session
 

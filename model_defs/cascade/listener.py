@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from antiphon.model_defs.base.notes import Aside, Detection, EndSpeech, Said
 from antiphon.model_defs.cascade.ear import Ear
-from antiphon.model_defs.notes import Aside, Detection, EndSpeech, Said
-from antiphon.model_defs.vad import BLOCK_FRAMES, FRAME_SAMPLES, VoiceActivity
+from antiphon.model_defs.networks.vad import BLOCK_FRAMES, FRAME_SAMPLES, VoiceActivity
 from antiphon.scheduler.events import Edge, Heard, Samples, SpeechStarted
 from antiphon.scheduler.inputs import Note, Request
 from antiphon.scheduler.session import Session

@@ -8,22 +8,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.notes import Aside, EndSpeech, Said
+from antiphon.model_defs.base.sampler import Sampling
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.base.workload import Workload
 from antiphon.model_defs.cascade.chat import Brief, Chat, Exchange
 from antiphon.model_defs.cascade.ear import Ear
 from antiphon.model_defs.cascade.listener import Listener, Retune
 from antiphon.model_defs.cascade.thinker import Thinker
 from antiphon.model_defs.cascade.workload import workload
-from antiphon.model_defs.checkpoint import GENERATED
-from antiphon.model_defs.model import Model, Options, Setup
-from antiphon.model_defs.notes import Aside, EndSpeech, Said
+from antiphon.model_defs.loading.checkpoint import GENERATED
+from antiphon.model_defs.networks.vad import VoiceActivity
 from antiphon.model_defs.piper.catalog import HUB_VOICES, Catalog
 from antiphon.model_defs.piper.model import read_aloud, read_requests
-from antiphon.model_defs.piper.phrases import Phrase, Phraser
 from antiphon.model_defs.piper.voice import Speaker, Voice
-from antiphon.model_defs.sampler import Sampling
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.vad import VoiceActivity
-from antiphon.model_defs.workload import Workload
+from antiphon.model_defs.text.phrases import Phrase, Phraser
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Reason, Text
 from antiphon.scheduler.pages import pages_for

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
-from antiphon.model_defs.llama import Llama, LlamaConfig
-from antiphon.model_defs.memory import Counts, PagedKV
-from antiphon.model_defs.model import Setup
-from antiphon.model_defs.sampler import EVERY_RULE, Sampler, token_mask
-from antiphon.model_defs.stage import PromptStage
-from antiphon.model_defs.text import CHATML, ChatFormat, Message, byte_tokenizer
-from antiphon.model_defs.weights import Weights, checkpoint_loaders
+from antiphon.model_defs.base.memory import Counts, PagedKV
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.base.sampler import EVERY_RULE, Sampler, token_mask
+from antiphon.model_defs.base.stage import PromptStage
+from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
+from antiphon.model_defs.networks.llama import Llama, LlamaConfig
+from antiphon.model_defs.text.tokenizer import CHATML, ChatFormat, Message, byte_tokenizer
 
 SMOL = LlamaConfig(49_152, 960, 2560, layers=32, heads=15, kv_heads=5, head_dim=64, positions=8192)
 TINY = LlamaConfig(258, 64, 96, layers=2, heads=4, kv_heads=2, head_dim=16, positions=512)

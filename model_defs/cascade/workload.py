@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.base.workload import Duty, Recital, Script, Workload
 from antiphon.model_defs.cascade.ear import Ear
 from antiphon.model_defs.cascade.thinker import Thinker
+from antiphon.model_defs.networks.vad import BLOCK_FRAMES, FRAME_SAMPLES, VoiceActivity
+from antiphon.model_defs.networks.whisper import RATE
 from antiphon.model_defs.piper.model import voice_workload
 from antiphon.model_defs.piper.voice import Voice
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.vad import BLOCK_FRAMES, FRAME_SAMPLES, VoiceActivity
-from antiphon.model_defs.whisper import RATE
-from antiphon.model_defs.workload import Duty, Recital, Script, Workload
 from antiphon.scheduler.events import Samples
 
 QUESTION = "Elephants?"

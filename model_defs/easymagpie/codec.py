@@ -12,11 +12,11 @@ from torch import Tensor
 
 from antiphon.kernels.conv import ConvWeight, pack_conv, pack_snake
 from antiphon.kernels.depthwise import pack_depthwise_transpose
-from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
-from antiphon.model_defs.conv_stack import Layer, Stack, as_product
-from antiphon.model_defs.model import Setup
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.weights import Weights, safetensors_loaders
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.loading.weights import Weights, safetensors_loaders
+from antiphon.model_defs.networks.conv_stack import Layer, Stack, as_product
 from antiphon.scheduler.errors import WeightsError
 
 CHUNK_SIZES = (1, 2, 4, 8, 16)  # frames

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from antiphon.model_defs.nemotron import NemotronConfig
+from antiphon.model_defs.networks.nemotron import NemotronConfig
 from antiphon.scheduler.errors import Unsupported
 
 SPECIAL_CODES = 8  # after each codebook's own: BOS, EOS, and six that are never drawn

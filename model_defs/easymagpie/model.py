@@ -9,20 +9,20 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.prefill import Prefill
+from antiphon.model_defs.base.sampler import Sampling
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.base.workload import Duty, Workload
 from antiphon.model_defs.easymagpie.codec import CHUNK_SIZES, Codec
 from antiphon.model_defs.easymagpie.config import LIKELY, TINY, Config
 from antiphon.model_defs.easymagpie.reading import LONGEST_UTTERANCE, Parts, Reading
 from antiphon.model_defs.easymagpie.talker import Talker
 from antiphon.model_defs.easymagpie.voices import Voice, Voices
 from antiphon.model_defs.easymagpie.words import Words
-from antiphon.model_defs.model import Model, Options, Setup
-from antiphon.model_defs.prefill import Prefill
-from antiphon.model_defs.sampler import Sampling
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.text import byte_tokenizer, load_tokenizer, plain_tokenizer
-from antiphon.model_defs.weights import Weights, checkpoint_loaders
-from antiphon.model_defs.workload import Duty, Workload
+from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
+from antiphon.model_defs.text.tokenizer import byte_tokenizer, load_tokenizer, plain_tokenizer
 from antiphon.scheduler.errors import ContextFull, WeightsError
 from antiphon.scheduler.pages import pages_for
 from antiphon.scheduler.session import Kind, Plan, Session

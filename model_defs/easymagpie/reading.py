@@ -8,12 +8,12 @@ from itertools import chain, repeat
 import numpy as np
 from numpy.typing import NDArray
 
+from antiphon.model_defs.base.prefill import EMBEDDING, Prefill
 from antiphon.model_defs.easymagpie.codec import CHUNK_SIZES, Codec
 from antiphon.model_defs.easymagpie.config import Config
 from antiphon.model_defs.easymagpie.talker import ABSENT, Talker
 from antiphon.model_defs.easymagpie.voices import Voice
 from antiphon.model_defs.easymagpie.words import MOST_CHARACTERS, Word, Words
-from antiphon.model_defs.prefill import EMBEDDING, Prefill
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.inputs import Request
 from antiphon.scheduler.session import Session

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from antiphon.kernels import sample
 from antiphon.kernels.depth import depth_attention
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.base.sampler import EVERY_RULE, stream_keys, token_mask
+from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.easymagpie.config import SPECIAL_CODES, Config
-from antiphon.model_defs.model import Setup
-from antiphon.model_defs.nemotron import Nemotron
-from antiphon.model_defs.sampler import EVERY_RULE, stream_keys, token_mask
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.weights import Weights
+from antiphon.model_defs.loading.weights import Weights
+from antiphon.model_defs.networks.nemotron import Nemotron
 
 ABSENT = -1  # a channel that adds nothing
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from antiphon.model_defs.checkpoint import read_json, reading
-from antiphon.model_defs.prefill import EMBEDDING
-from antiphon.model_defs.weights import load_tensors, safetensors_loaders
+from antiphon.model_defs.base.prefill import EMBEDDING
+from antiphon.model_defs.loading.checkpoint import read_json, reading
+from antiphon.model_defs.loading.weights import load_tensors, safetensors_loaders
 from antiphon.scheduler.errors import Unsupported, WeightsError
 
 CONTEXT_TEXT = "[EN]"

@@ -1,1 +1,1 @@
-"""Mimi, the codec of Moshi and PersonaPlex: 80 ms of 24 kHz audio to 8 codes, and back."""
+"""The model `mimi`: the Mimi codec as a loopback."""

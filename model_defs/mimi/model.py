@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from antiphon.model_defs.checkpoint import reading
-from antiphon.model_defs.frames import FrameCall
-from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, RATE, Mimi
-from antiphon.model_defs.mimi.layouts import either_layout
-from antiphon.model_defs.model import Model, Options, Setup
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.frame_session import FrameCall
+from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES, RATE, Mimi
+from antiphon.model_defs.codecs.mimi.layouts import either_layout
+from antiphon.model_defs.loading.checkpoint import reading
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Kind, Plan, Session

@@ -3,12 +3,12 @@
 import numpy as np
 
 from antiphon.kernels.policy import Cue
+from antiphon.model_defs.base.model import Options
 from antiphon.model_defs.minicpm_o.context import Context
 from antiphon.model_defs.minicpm_o.ear import UNIT_SAMPLES
 from antiphon.model_defs.minicpm_o.feed import Feed, Mark, Second
 from antiphon.model_defs.minicpm_o.reply import Mouth, Reply
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
-from antiphon.model_defs.model import Options
 from antiphon.scheduler.events import Listened, Reason
 from antiphon.scheduler.inputs import Request
 from antiphon.scheduler.session import Session

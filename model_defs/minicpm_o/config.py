@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from antiphon.kernels.policy import UNIT_TOKENS
-from antiphon.model_defs.llama import LlamaConfig
-from antiphon.model_defs.whisper import WhisperConfig
+from antiphon.model_defs.networks.llama import LlamaConfig
+from antiphon.model_defs.networks.whisper import WhisperConfig
 from antiphon.scheduler.errors import Unsupported, WeightsError
 
 SPOKEN_UNIT_TOKENS = 6  # in a typical second of speech: speak, four words and a terminator

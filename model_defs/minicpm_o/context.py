@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from antiphon.kernels.policy import UNIT_TOKENS, Cue
+from antiphon.model_defs.base.sampler import Sampling
 from antiphon.model_defs.minicpm_o.ear import UNIT_EMBEDDINGS, UNIT_FRAMES, Ear
 from antiphon.model_defs.minicpm_o.thinker import HEAD_TOKENS, Thinker
-from antiphon.model_defs.sampler import Sampling
 from antiphon.scheduler.errors import ContextFull
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Session

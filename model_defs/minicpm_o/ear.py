@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from antiphon.model_defs import whisper
-from antiphon.model_defs.memory import Memory, PagedKV
+from antiphon.model_defs.base.memory import Memory, PagedKV
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.minicpm_o.config import Config
-from antiphon.model_defs.model import Setup
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.weights import Weights
+from antiphon.model_defs.networks import whisper
 
 UNIT_SAMPLES = whisper.RATE
 UNIT_FRAMES = 50  # of the encoder

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from antiphon.model_defs.base.notes import Listen
 from antiphon.model_defs.minicpm_o.ear import UNIT_SAMPLES
-from antiphon.model_defs.notes import Listen
 from antiphon.scheduler.errors import ContextFull
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.inputs import Request

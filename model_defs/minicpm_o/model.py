@@ -9,7 +9,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.base.model import Clip, Model, Options, Setup
+from antiphon.model_defs.base.notes import Listen
+from antiphon.model_defs.base.prefill import EMBEDDING
+from antiphon.model_defs.base.sampler import Sampling
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.base.workload import Workload
+from antiphon.model_defs.codecs.token2wav.codec import Token2wav
+from antiphon.model_defs.codecs.token2wav.excitation import RATE
+from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
 from antiphon.model_defs.minicpm_o.call import PATIENCE_UNITS, Call
 from antiphon.model_defs.minicpm_o.config import RANDOM, TINY, Config
 from antiphon.model_defs.minicpm_o.context import LEAST_WINDOW, LONGEST_UNIT, Context, Prompt
@@ -21,15 +30,6 @@ from antiphon.model_defs.minicpm_o.thinker import Thinker
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
 from antiphon.model_defs.minicpm_o.voices import Voice, Voices
 from antiphon.model_defs.minicpm_o.workload import workload
-from antiphon.model_defs.model import Clip, Model, Options, Setup
-from antiphon.model_defs.notes import Listen
-from antiphon.model_defs.prefill import EMBEDDING
-from antiphon.model_defs.sampler import Sampling
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.token2wav.codec import Token2wav
-from antiphon.model_defs.token2wav.excitation import RATE
-from antiphon.model_defs.weights import Weights, checkpoint_loaders
-from antiphon.model_defs.workload import Workload
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.pages import pages_for
 from antiphon.scheduler.session import Kind, Plan, Session

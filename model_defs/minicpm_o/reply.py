@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from antiphon.model_defs.codecs.token2wav.codec import Timbre, Token2wav, Utterance
 from antiphon.model_defs.minicpm_o.talker import Speech, Talker
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
-from antiphon.model_defs.text import stream_decoder
-from antiphon.model_defs.token2wav.codec import Timbre, Token2wav, Utterance
+from antiphon.model_defs.text.tokenizer import stream_decoder
 from antiphon.scheduler.events import Reason, Text
 from antiphon.scheduler.session import Session
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from antiphon.kernels.policy import UNIT_TOKENS
 from antiphon.kernels.sampling import Penalty, sample
-from antiphon.model_defs.llama import Llama
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.base.sampler import Sampling, Step, stream_keys
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.minicpm_o.config import Config
-from antiphon.model_defs.model import Setup
-from antiphon.model_defs.sampler import Sampling, Step, stream_keys
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.weights import Weights
+from antiphon.model_defs.networks.llama import Llama
 from antiphon.scheduler.pages import SCRATCH
 from antiphon.scheduler.session import Session
 

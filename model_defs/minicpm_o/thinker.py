@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels.policy import UNIT_TOKENS, Cue, Field, duplex_policy
-from antiphon.model_defs.llama import Llama, LlamaConfig
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.base.prefill import Prefill
+from antiphon.model_defs.base.sampler import EVERY_RULE, Sampling, Step, stream_keys
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
-from antiphon.model_defs.model import Setup
-from antiphon.model_defs.prefill import Prefill
-from antiphon.model_defs.sampler import EVERY_RULE, Sampling, Step, stream_keys
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.weights import Weights
+from antiphon.model_defs.networks.llama import Llama, LlamaConfig
 
 CONTEXT_TOKENS = 8000
 PENALTY_WINDOW = 512

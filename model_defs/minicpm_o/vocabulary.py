@@ -9,8 +9,8 @@ import torch
 from tokenizers import Tokenizer
 
 from antiphon.kernels.policy import UNIT_TOKENS, Controls, Lexicon, Trait
-from antiphon.model_defs.checkpoint import Checkpoint, reading
-from antiphon.model_defs.text import byte_tokenizer, load_tokenizer, plain_tokenizer
+from antiphon.model_defs.loading.checkpoint import Checkpoint, reading
+from antiphon.model_defs.text.tokenizer import byte_tokenizer, load_tokenizer, plain_tokenizer
 from antiphon.scheduler.errors import WeightsError
 
 _MARKS = ("im_start", "im_end", "audio_start", "audio_end", "tts_pad", *Controls._fields)

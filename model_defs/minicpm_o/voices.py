@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from antiphon.model_defs import whisper
-from antiphon.model_defs.checkpoint import Checkpoint, reading
+from antiphon.model_defs.base.model import Clip, computing_on
+from antiphon.model_defs.codecs.token2wav.codec import Timbre, Token2wav
+from antiphon.model_defs.loading.checkpoint import Checkpoint, reading
 from antiphon.model_defs.minicpm_o.ear import Ear
-from antiphon.model_defs.model import Clip, computing_on
-from antiphon.model_defs.token2wav.codec import Timbre, Token2wav
+from antiphon.model_defs.networks import whisper
 
 OWN_VOICE = "assets/HT_ref_audio.wav"
 IDLE_VOICES = 4  # kept beyond those in use. Each holds hundreds of megabytes on the device

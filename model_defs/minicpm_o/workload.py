@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from antiphon.kernels.policy import Cue
+from antiphon.model_defs.base.workload import Duty, Recital, Script, Workload
+from antiphon.model_defs.codecs.token2wav.codec import Token2wav
+from antiphon.model_defs.codecs.token2wav.config import FRAMES_PER_CODE, LOOKAHEAD_CODES, MELS
+from antiphon.model_defs.codecs.token2wav.excitation import FRAME_SAMPLES
+from antiphon.model_defs.codecs.token2wav.hift import OVERLAP_FRAMES
 from antiphon.model_defs.minicpm_o.config import SPOKEN_UNIT_TOKENS
 from antiphon.model_defs.minicpm_o.context import LEAST_WINDOW, LONGEST_UNIT
 from antiphon.model_defs.minicpm_o.ear import Ear
 from antiphon.model_defs.minicpm_o.talker import UNIT_CODES, Talker
 from antiphon.model_defs.minicpm_o.thinker import Thinker
-from antiphon.model_defs.token2wav.codec import Token2wav
-from antiphon.model_defs.token2wav.config import FRAMES_PER_CODE, LOOKAHEAD_CODES, MELS
-from antiphon.model_defs.token2wav.excitation import FRAME_SAMPLES
-from antiphon.model_defs.token2wav.hift import OVERLAP_FRAMES
-from antiphon.model_defs.workload import Duty, Recital, Script, Workload
 
 ANSWER_UNITS = 4, 12
 PROMPT_TOKENS = 512  # room for the instructions, the voice and the questions

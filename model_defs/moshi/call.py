@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.model_defs.frames import FrameCall
-from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, RATE
+from antiphon.model_defs.base.frame_session import FrameCall
+from antiphon.model_defs.base.prefill import Prefill
+from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES, RATE
 from antiphon.model_defs.moshi.prompt import FREE
 from antiphon.model_defs.moshi.tick import Tick
-from antiphon.model_defs.prefill import Prefill
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.pages import PAGE_TOKENS, pages_for
 from antiphon.scheduler.session import Session

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Self
 
-from antiphon.model_defs.llama import LlamaConfig
-from antiphon.model_defs.weights import Weights
+from antiphon.model_defs.loading.weights import Weights
+from antiphon.model_defs.networks.llama import LlamaConfig
 
 CODEBOOKS = 8  # for each side
 CODES = 2048  # in a codebook. The next is its start token

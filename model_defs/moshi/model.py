@@ -10,10 +10,15 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
-from antiphon.model_defs.frames import FRAME_SECONDS
-from antiphon.model_defs.mimi.codec import RATE, Mimi
-from antiphon.model_defs.model import Model, Options, Setup
+from antiphon.model_defs.base.frame_session import FRAME_SECONDS
+from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.prefill import Prefill
+from antiphon.model_defs.base.sampler import Sampling
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.base.workload import Workload
+from antiphon.model_defs.codecs.mimi.codec import RATE, Mimi
+from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
 from antiphon.model_defs.moshi.call import Brief, Call
 from antiphon.model_defs.moshi.config import CODEBOOKS, RELEASED, STREAMS, TINY, Config
 from antiphon.model_defs.moshi.networks import Depth, Temporal
@@ -21,11 +26,6 @@ from antiphon.model_defs.moshi.pieces import Pieces
 from antiphon.model_defs.moshi.prompt import bare_rows, prompt_rows
 from antiphon.model_defs.moshi.tick import Tick
 from antiphon.model_defs.moshi.voices import Voices
-from antiphon.model_defs.prefill import Prefill
-from antiphon.model_defs.sampler import Sampling
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.weights import Weights, checkpoint_loaders
-from antiphon.model_defs.workload import Workload
 from antiphon.scheduler.errors import ContextFull, Unsupported, WeightsError
 from antiphon.scheduler.pages import PAGE_TOKENS, pages_for
 from antiphon.scheduler.session import Kind, Plan, Session

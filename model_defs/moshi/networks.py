@@ -8,10 +8,10 @@ from torch import Tensor
 from antiphon.kernels.depth import depth_attention
 from antiphon.kernels.feed_forward import Activation, activate
 from antiphon.kernels.linear import Linear
-from antiphon.model_defs.llama import Layer, Llama, LlamaConfig
-from antiphon.model_defs.memory import PagedKV
+from antiphon.model_defs.base.memory import PagedKV
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.moshi.config import CODEBOOKS, CODES, STREAMS, Config
-from antiphon.model_defs.weights import Weights
+from antiphon.model_defs.networks.llama import Layer, Llama, LlamaConfig
 
 
 class Temporal:

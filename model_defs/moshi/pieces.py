@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Callable
 
-from antiphon.model_defs.checkpoint import Checkpoint, reading
+from antiphon.model_defs.loading.checkpoint import Checkpoint, reading
 
 FILE = "tokenizer_spm_32k_3.model"
 MARKERS = 4  # the end of padding, BOS, EOS and padding come first, and are never shown

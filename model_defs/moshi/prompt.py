@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from antiphon.model_defs.base.prefill import EMBEDDING
 from antiphon.model_defs.moshi.config import CODEBOOKS, CODES
-from antiphon.model_defs.prefill import EMBEDDING
 
 FREE = -1  # a token that is sampled, or heard
 PAD = 3

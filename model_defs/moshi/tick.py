@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels import sample
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, Mimi
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.sampler import EVERY_RULE, stream_keys
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES, Mimi
 from antiphon.model_defs.moshi.config import CODEBOOKS, STREAMS
 from antiphon.model_defs.moshi.networks import Depth, Temporal
 from antiphon.model_defs.moshi.prompt import FREE
-from antiphon.model_defs.sampler import EVERY_RULE, stream_keys
-from antiphon.model_defs.stage import Stage
 
 USER = 1 + CODEBOOKS  # its first stream
 

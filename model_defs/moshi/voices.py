@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from antiphon.model_defs.checkpoint import Checkpoint, reading
-from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, RATE, Mimi
-from antiphon.model_defs.model import Clip, computing_on
+from antiphon.model_defs.base.model import Clip, computing_on
+from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES, RATE, Mimi
+from antiphon.model_defs.loading.checkpoint import Checkpoint, reading
+from antiphon.model_defs.loading.weights import state_dict_loaders
 from antiphon.model_defs.moshi.config import CODEBOOKS, CODES, STREAMS
 from antiphon.model_defs.moshi.prompt import Voice
-from antiphon.model_defs.weights import state_dict_loaders
 from antiphon.scheduler.errors import InvalidInput, Unsupported, WeightsError
 from antiphon.scheduler.events import Samples
 

@@ -5,13 +5,13 @@ import re
 import threading
 from pathlib import Path
 
-from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
-from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.piper.config import TINY, VoiceConfig, read_voice
 from antiphon.model_defs.piper.phonemes import phoneme_ids
 from antiphon.model_defs.piper.voice import Voice
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.weights import Weights
 from antiphon.scheduler.errors import Unsupported, WeightsError
 
 HUB_VOICES = "rhasspy/piper-voices"

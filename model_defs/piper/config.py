@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from antiphon.model_defs.checkpoint import read_json, reading
-from antiphon.model_defs.onnx_file import read_onnx
-from antiphon.model_defs.weights import Loaders
+from antiphon.model_defs.loading.checkpoint import read_json, reading
+from antiphon.model_defs.loading.onnx_file import read_onnx
+from antiphon.model_defs.loading.weights import Loaders
 from antiphon.scheduler.errors import Unsupported
 
 

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.piper.layers import Conv, Norm
-from antiphon.model_defs.weights import Weights
 
 _BINS = 10
 _BOUND = 5.0  # a spline is the identity outside this

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels import normal
-from antiphon.model_defs.model import Setup
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.base.sampler import stream_keys
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.piper.config import VoiceConfig
 from antiphon.model_defs.piper.layers import Conv, length_mask
-from antiphon.model_defs.sampler import stream_keys
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.weights import Weights
 
 _SIZE = 5
 _COUPLINGS = (6, 4, 2, 0)

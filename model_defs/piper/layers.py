@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from antiphon.model_defs.weights import Weights
+from antiphon.model_defs.loading.weights import Weights
 
 
 class Conv:

@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from antiphon.model_defs.model import Model, Options, Setup
+from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.base.workload import Duty, Workload
 from antiphon.model_defs.piper.catalog import HUB_VOICES, Catalog
-from antiphon.model_defs.piper.phrases import Phrase, Phraser
 from antiphon.model_defs.piper.voice import Speaker, Voice
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.workload import Duty, Workload
+from antiphon.model_defs.text.phrases import Phrase, Phraser
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.inputs import Piece

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels import ConvWeight, Live, pack_conv, pack_conv_transpose, stream_conv, stream_delay
-from antiphon.model_defs.model import Setup
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.piper.config import VoiceConfig
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.weights import Weights
 
 _SLOPE = 0.1
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.model_defs.model import Setup
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.piper.config import VoiceConfig
 from antiphon.model_defs.piper.flow import Flow
 from antiphon.model_defs.piper.phonemes import phoneme_ids
 from antiphon.model_defs.piper.text_encoder import TextEncoder
 from antiphon.model_defs.piper.vocoder import Vocoder
-from antiphon.model_defs.weights import Weights
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Session
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from antiphon.model_defs.frames import FrameCall
-from antiphon.model_defs.prefill import Prefill
-from antiphon.model_defs.text import stream_decoder
+from antiphon.model_defs.base.frame_session import FrameCall
+from antiphon.model_defs.base.prefill import Prefill
+from antiphon.model_defs.text.tokenizer import stream_decoder
 from antiphon.model_defs.voicechat.talker import PROMPT_ROWS
 from antiphon.model_defs.voicechat.tick import Tick
 from antiphon.model_defs.voicechat.tools import ToolChannel

@@ -12,9 +12,9 @@ from antiphon.kernels.codebook import codebook_sum
 from antiphon.kernels.conv import ConvWeight, pack_conv, pack_conv_transpose, stream_conv
 from antiphon.kernels.depthwise import pack_depthwise, stream_depthwise
 from antiphon.kernels.istft import SILENT, fourier_basis, stream_inverse_stft
-from antiphon.model_defs.conv_stack import as_product
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.weights import Weights
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.loading.weights import Weights
+from antiphon.model_defs.networks.conv_stack import as_product
 from antiphon.scheduler.errors import WeightsError
 
 UNUSED = ("tts_model.audio_codec.encoder.*", "tts_model.audio_codec.prvq._variance_list.*")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from antiphon.model_defs.checkpoint import require
+from antiphon.model_defs.loading.checkpoint import require
 from antiphon.scheduler.errors import Unsupported
 
 Json = dict[str, Any]

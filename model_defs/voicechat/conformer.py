@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from antiphon.kernels.conformer import EPS, gated_conv, relative_attention
-from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.voicechat.config import PerceptionConfig
-from antiphon.model_defs.weights import Weights
 
 
 class Conformer:

@@ -9,10 +9,10 @@ from antiphon.kernels import paged_attention, rope_write
 from antiphon.kernels.feed_forward import Activation, activate, activate_to_fp8
 from antiphon.kernels.linear import Linear
 from antiphon.kernels.sandwich import Branch, sandwich_norm
-from antiphon.model_defs.memory import Memory, PagedKV, Span
-from antiphon.model_defs.rotary import Rotary, frequencies
+from antiphon.model_defs.base.memory import Memory, PagedKV, Span
+from antiphon.model_defs.loading.weights import Weights
+from antiphon.model_defs.networks.rotary import Rotary, frequencies
 from antiphon.model_defs.voicechat.config import GemmaConfig, TalkerConfig
-from antiphon.model_defs.weights import Weights
 
 EPS = 1e-6
 SCORE_SCALE = 256**-0.5  # whatever the head's size

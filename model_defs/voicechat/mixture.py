@@ -13,11 +13,11 @@ from antiphon.kernels import normal, sample
 from antiphon.kernels.codebook import codebook_sum, nearest_codes, pack_codebooks
 from antiphon.kernels.linear import Linear
 from antiphon.kernels.sandwich import sandwich_norm
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.sampler import Sampling, stream_keys
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.sampler import Sampling, stream_keys
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.voicechat.config import TalkerConfig
 from antiphon.model_defs.voicechat.gemma import EPS, FeedForward, gain
-from antiphon.model_defs.weights import Weights
 
 _ITERATIONS = 8
 

@@ -10,18 +10,18 @@ from typing import ClassVar, NamedTuple
 
 from tokenizers import Tokenizer
 
-from antiphon.model_defs.checkpoint import GENERATED, Checkpoint, reading
-from antiphon.model_defs.frames import FRAME_SECONDS
-from antiphon.model_defs.model import Model, Options, Setup
-from antiphon.model_defs.prefill import Prefill
-from antiphon.model_defs.stage import Stage
-from antiphon.model_defs.text import byte_tokenizer, load_tokenizer, plain_tokenizer
+from antiphon.model_defs.base.frame_session import FRAME_SECONDS
+from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.prefill import Prefill
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.base.workload import Workload
+from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
+from antiphon.model_defs.loading.weights import Loaders, Weights, checkpoint_loaders
+from antiphon.model_defs.text.tokenizer import byte_tokenizer, load_tokenizer, plain_tokenizer
 from antiphon.model_defs.voicechat import codec, config, perception, talker, thinker
 from antiphon.model_defs.voicechat.call import VOICE_KEY, Call, Marks, Parts
 from antiphon.model_defs.voicechat.tick import Tick
 from antiphon.model_defs.voicechat.tools import parse_tools, with_tools
-from antiphon.model_defs.weights import Loaders, Weights, checkpoint_loaders
-from antiphon.model_defs.workload import Workload
 from antiphon.scheduler.errors import ContextFull, Unsupported, WeightsError
 from antiphon.scheduler.pages import pages_for
 from antiphon.scheduler.session import Kind, Plan, Session

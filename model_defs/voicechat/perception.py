@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.loading.weights import Weights
+from antiphon.model_defs.networks.whisper import mel_filters
 from antiphon.model_defs.voicechat.config import PerceptionConfig
 from antiphon.model_defs.voicechat.conformer import Conformer
-from antiphon.model_defs.weights import Weights
-from antiphon.model_defs.whisper import mel_filters
 
 FRAME_SAMPLES = 1280
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from antiphon.kernels.linear import Linear
 from antiphon.kernels.sandwich import sandwich_norm
-from antiphon.model_defs.rotary import Rotary, frequencies
+from antiphon.model_defs.loading.weights import Weights
+from antiphon.model_defs.networks.rotary import Rotary, frequencies
 from antiphon.model_defs.voicechat.config import TalkerConfig
 from antiphon.model_defs.voicechat.gemma import EPS, LOCAL_THETA, SCORE_SCALE, Layer, gain
-from antiphon.model_defs.weights import Weights
 
 _SOFT_CAP = 50.0
 _UNSEEN = -1e4  # added to a capped score. Finite, for a token that has no characters

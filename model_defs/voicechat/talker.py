@@ -7,13 +7,13 @@ from torch import Tensor
 from antiphon.kernels import rms_norm
 from antiphon.kernels.codebook import codebook_sum
 from antiphon.kernels.linear import Linear
-from antiphon.model_defs.model import Setup
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.voicechat.config import EOS, PAD, TalkerConfig
 from antiphon.model_defs.voicechat.gemma import EPS, Backbone, gain
 from antiphon.model_defs.voicechat.mixture import Mixture
 from antiphon.model_defs.voicechat.subwords import Subwords
-from antiphon.model_defs.weights import Weights
 
 PROMPT_ROWS = 37
 UNUSED: tuple[str, ...] = (

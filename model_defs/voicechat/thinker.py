@@ -6,9 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from antiphon.model_defs.model import Setup
-from antiphon.model_defs.nemotron import Nemotron, NemotronConfig
-from antiphon.model_defs.weights import Weights
+from antiphon.model_defs.base.model import Setup
+from antiphon.model_defs.loading.weights import Weights
+from antiphon.model_defs.networks.nemotron import Nemotron, NemotronConfig
 from antiphon.scheduler.errors import Unsupported
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.voicechat.codec import Codec
 from antiphon.model_defs.voicechat.perception import FRAME_SAMPLES, Perception
 from antiphon.model_defs.voicechat.talker import Talker

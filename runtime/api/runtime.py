@@ -31,9 +31,9 @@ from antiphon.engine.runner import Runner, cuda_capture, uncaptured
 from antiphon.engine.sizing import sessions_that_fit, short_call
 from antiphon.engine.startup import prepare, set_cuda_arithmetic
 from antiphon.kernels._tuning import tuning
-from antiphon.model_defs.checkpoint import GENERATED
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Clip, Options, Setup, computing_on
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Clip, Options, Setup, computing_on
+from antiphon.model_defs.loading.checkpoint import GENERATED
 from antiphon.model_defs.registry import MODELS
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.limits import CARD_PACE, CPU_PACE, Limits

@@ -7,7 +7,7 @@ from typing import Any
 
 from antiphon.cli.progress import progress
 from antiphon.engine.devices import choose_kv_cache
-from antiphon.model_defs.model import Precision
+from antiphon.model_defs.base.model import Precision
 from antiphon.profiling.cards import find_card
 from antiphon.profiling.measured_costs import read_costs
 from antiphon.profiling.memory_bound import FullSize

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.model_defs.stage import PACKED_ROWS, Stage
+from antiphon.model_defs.base.stage import PACKED_ROWS, Stage
 from antiphon.scheduler.pages import SCRATCH
 
 Inputs = Sequence[tuple[Any, ...]]  # of each call

@@ -14,8 +14,8 @@ from antiphon import __version__
 from antiphon.kernels import backends
 from antiphon.kernels._tuning import architecture
 from antiphon.kernels.linear import int8_available
-from antiphon.model_defs.memory import KvCache
-from antiphon.model_defs.model import Precision
+from antiphon.model_defs.base.memory import KvCache
+from antiphon.model_defs.base.model import Precision
 from antiphon.scheduler.errors import Unsupported
 
 WORKING_BYTES = 5 * 2**30  # left free on a card, for graphs, activations and prepared voices

@@ -15,9 +15,9 @@ from typing import NamedTuple, cast
 from antiphon.engine.process import short_collections
 from antiphon.engine.runner import Rows, Runner
 from antiphon.engine.tracing import STEP, WAIT, nvtx_range
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import computing_on
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import computing_on
+from antiphon.model_defs.base.stage import Stage
 from antiphon.scheduler.errors import Closed, ModelError
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.scheduler import Scheduler

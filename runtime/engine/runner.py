@@ -9,8 +9,8 @@ from torch import Tensor
 
 from antiphon.engine.batches import Inputs, collate, padded, warm_up_batches
 from antiphon.kernels._checking import as_tuple
-from antiphon.model_defs.memory import Packing
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.memory import Packing
+from antiphon.model_defs.base.stage import Stage
 from antiphon.scheduler.errors import ModelError
 from antiphon.scheduler.pages import SCRATCH
 

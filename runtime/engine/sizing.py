@@ -10,8 +10,8 @@ from types import FunctionType, ModuleType
 import torch
 from torch import Tensor
 
-from antiphon.model_defs.memory import KvCache, Memory
-from antiphon.model_defs.model import Model, Options, Precision, Setup
+from antiphon.model_defs.base.memory import KvCache, Memory
+from antiphon.model_defs.base.model import Model, Options, Precision, Setup
 from antiphon.scheduler.errors import ContextFull
 from antiphon.scheduler.limits import Limits
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from antiphon.engine.batches import warm_up_batches
 from antiphon.engine.runner import Runner, uncaptured
 from antiphon.kernels._checking import TOLERANCE, as_tuple, by_how_much, checking, difference
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.stage import Stage
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.stage import Stage
 from antiphon.scheduler.errors import ModelError
 from antiphon.scheduler.pages import SCRATCH
 

@@ -10,7 +10,7 @@ import torch
 from antiphon import kernels
 from antiphon.engine.sizing import MOST_SESSIONS
 from antiphon.kernels import _triton, _tuning
-from antiphon.model_defs.memory import KvCache
+from antiphon.model_defs.base.memory import KvCache
 from antiphon.model_defs.registry import MODELS
 
 launch_log = pytest.importorskip("launch_log", reason="needs Triton")

@@ -6,10 +6,10 @@ from antiphon.engine import devices
 from antiphon.engine.sizing import held_storages
 from antiphon.kernels.fp8 import Fp8Rows, fp8_product, to_fp8
 from antiphon.kernels.linear import Linear
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.registry import MODELS
-from antiphon.model_defs.weights import Weights
 
 
 def test_each_row_of_either_side_keeps_its_own_accuracy():

@@ -3,7 +3,7 @@ import torch
 
 from antiphon.kernels import rope_write
 from antiphon.kernels.pages import FP8, INT4, INT8
-from antiphon.model_defs.memory import KvCache, Memory, PagedKV
+from antiphon.model_defs.base.memory import KvCache, Memory, PagedKV
 
 
 def cache(kind, dim=64, **options):

@@ -5,7 +5,7 @@ import torch
 from policies import BAD, SPACE, WORD, C, Sessions, assert_draws_follow_the_rules
 
 from antiphon.kernels.policy import UNIT_TOKENS, Cue, Field
-from antiphon.model_defs.sampler import Sampling
+from antiphon.model_defs.base.sampler import Sampling
 from antiphon.profiling.upstream import RowLoop
 
 SIZE = 64

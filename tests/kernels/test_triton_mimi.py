@@ -13,8 +13,8 @@ from antiphon.kernels.codebook import (
     pack_codebooks,
 )
 from antiphon.kernels.ring import RingStep, ring_attention, ring_attention_reference
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.mimi.codec import FRAME_SAMPLES, Mimi
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES, Mimi
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from real import SMALLEST, clips, recognise, recording, wer, words
 
 import antiphon
 from antiphon.audio.files import read_audio
+from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.cascade.model import PARTS
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.vad import VoiceActivity
+from antiphon.model_defs.networks.vad import VoiceActivity
 
 LAMP = "would_you_please_turn_on_living_room_lamp.wav"
 
@@ -82,7 +82,7 @@ def test_whisper_logits_match_transformers(question):
 def test_voice_activity_matches_sileros_graph(question):
     import onnxruntime
 
-    from antiphon.model_defs.vad import _packaged
+    from antiphon.model_defs.networks.vad import _packaged
 
     frames = np.random.default_rng(0).normal(0, 0.002, 96 * 512).astype(np.float32)
     frames[8000:][: len(question)] += question[: len(frames) - 8000]

@@ -20,12 +20,12 @@ from safetensors.torch import load_file, save_file
 from voicechat_parts import released_config, released_shapes, small_config
 
 import antiphon
-from antiphon.model_defs.checkpoint import Checkpoint
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.easymagpie import codec as magpie
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.loading.checkpoint import Checkpoint
+from antiphon.model_defs.loading.weights import Weights, safetensors_loaders
 from antiphon.model_defs.voicechat import codec as voicechat
-from antiphon.model_defs.weights import Weights, safetensors_loaders
 from antiphon.profiling import codecs_bench, codecs_peer
 from antiphon.profiling.codec_precision import decibels
 from antiphon.profiling.references import reference

@@ -27,10 +27,10 @@ from harness import (
 import antiphon
 from antiphon.engine.batches import collate
 from antiphon.engine.runner import Runner
-from antiphon.model_defs.memory import KvCache, Memory
-from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.base.memory import KvCache, Memory
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.registry import MODELS
-from antiphon.model_defs.weights import Weights
 from antiphon.profiling.graph_check import rerun
 from antiphon.scheduler.session import Kind
 

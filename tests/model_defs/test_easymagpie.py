@@ -26,7 +26,7 @@ import antiphon
 from antiphon import Audio, ResponseEnd
 from antiphon.model_defs.easymagpie import talker
 from antiphon.model_defs.easymagpie.words import Words
-from antiphon.model_defs.snapshots import SNAPSHOTS
+from antiphon.model_defs.networks.snapshots import SNAPSHOTS
 
 REAL = os.environ.get("PARITY_WEIGHTS")
 HOP, EOS = 882, 1025

@@ -3,10 +3,10 @@ import torch
 from vocoder_files import HIFT, hift_state, parity_source, reference_hift, reference_stream, voice, write_vocoder_files
 
 import antiphon
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
-from antiphon.model_defs.token2wav.features import prompt_mel
-from antiphon.model_defs.token2wav.hift import Hift
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.codecs.token2wav.features import prompt_mel
+from antiphon.model_defs.codecs.token2wav.hift import Hift
 
 WINDOW = 56
 # The new frames of each chunk of each utterance. An utterance's last chunk is final.

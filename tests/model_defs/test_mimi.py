@@ -12,10 +12,10 @@ from mimi_files import SMALL, their_mimi, write_mimi
 from safetensors.torch import load_file, save_file
 
 from antiphon.kernels import stream_conv
-from antiphon.model_defs.checkpoint import Checkpoint
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.mimi.codec import CODEBOOKS, FRAME_SAMPLES, RATE, Mimi
-from antiphon.model_defs.mimi.config import FILE
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.codecs.mimi.codec import CODEBOOKS, FRAME_SAMPLES, RATE, Mimi
+from antiphon.model_defs.codecs.mimi.config import FILE
+from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.profiling import mimi_bench
 from antiphon.profiling.references import reference
 from antiphon.scheduler.errors import WeightsError
@@ -166,7 +166,7 @@ def test_a_clips_histories_are_aligned_as_a_streams_are_so_that_it_compiles_noth
         strides.append(state is not None and state.stride(0))
         return stream_conv(x, conv, state, *rest, **named)
 
-    monkeypatch.setattr("antiphon.model_defs.conv_stack.stream_conv", note)
+    monkeypatch.setattr("antiphon.model_defs.networks.conv_stack.stream_conv", note)
     mimi = Mimi("tiny", Memory(4, CPU))
     mimi.encode(torch.tensor([1]), noise(1))
     streamed = strides.copy()

@@ -15,9 +15,9 @@ from transformers import MimiModel
 
 import antiphon
 from antiphon.cli import main
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.mimi.codec import CODEBOOKS, FRAME_SAMPLES, RATE, Mimi
-from antiphon.model_defs.mimi.layouts import either_layout
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.codecs.mimi.codec import CODEBOOKS, FRAME_SAMPLES, RATE, Mimi
+from antiphon.model_defs.codecs.mimi.layouts import either_layout
 from antiphon.model_defs.mimi.model import HUB
 from antiphon.profiling.codec_precision import codec_decibels, decibels
 

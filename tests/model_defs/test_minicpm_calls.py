@@ -27,8 +27,8 @@ from minicpm_script import Script
 
 import antiphon
 from antiphon import Audio, ResponseEnd, Text
+from antiphon.model_defs.base.model import Options
 from antiphon.model_defs.minicpm_o import call, model, reply
-from antiphon.model_defs.model import Options
 
 VOICE = sound(0.9, seed=3), 16_000
 PARIS = "The capital of France is Paris, on the river Seine."

@@ -11,16 +11,16 @@ from minicpm_files import write_checkpoint, write_shards
 
 import antiphon
 from antiphon.kernels.policy import Trait
-from antiphon.model_defs.checkpoint import Checkpoint
-from antiphon.model_defs.memory import Memory
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.loading.checkpoint import Checkpoint
+from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
 from antiphon.model_defs.minicpm_o.config import RELEASED, Config
 from antiphon.model_defs.minicpm_o.ear import Ear
 from antiphon.model_defs.minicpm_o.model import UNUSED
 from antiphon.model_defs.minicpm_o.talker import Talker
 from antiphon.model_defs.minicpm_o.thinker import Thinker
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
-from antiphon.model_defs.model import Precision, Setup
-from antiphon.model_defs.weights import Weights, checkpoint_loaders
 from antiphon.profiling.references import reference
 from antiphon.profiling.upstream import PACKAGE
 

@@ -17,9 +17,9 @@ from transformers import PreTrainedTokenizerFast, WhisperFeatureExtractor
 
 from antiphon.kernels.policy import Trait
 from antiphon.kernels.sampling import Penalty, _penalise
-from antiphon.model_defs.checkpoint import Checkpoint
+from antiphon.model_defs.loading.checkpoint import Checkpoint
+from antiphon.model_defs.loading.weights import checkpoint_loaders
 from antiphon.model_defs.minicpm_o import context, talker
-from antiphon.model_defs.weights import checkpoint_loaders
 from antiphon.profiling.references import reference
 from antiphon.profiling.upstream import PACKAGE, lifted
 

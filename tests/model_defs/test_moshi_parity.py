@@ -16,9 +16,9 @@ from moshi_files import TIMELINE, build_lm, embed, on_disk, their_lm, their_time
 from sentencepiece import SentencePieceProcessor
 
 import antiphon
-from antiphon.model_defs.checkpoint import Checkpoint
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.model_defs.moshi import model as ours
 from antiphon.model_defs.moshi.config import RELEASED
 from antiphon.model_defs.moshi.prompt import Voice, prompt_rows

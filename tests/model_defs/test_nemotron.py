@@ -5,10 +5,10 @@ import torch
 from nemotron_files import backbone_config, backbone_shapes, noise_like, their_backbone
 
 import antiphon
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
-from antiphon.model_defs.nemotron import Nemotron, NemotronConfig
-from antiphon.model_defs.weights import Weights
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.loading.weights import Weights
+from antiphon.model_defs.networks.nemotron import Nemotron, NemotronConfig
 from antiphon.scheduler.pages import PageTable
 
 CPU = torch.device("cpu")

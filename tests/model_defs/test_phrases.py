@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from antiphon.model_defs.piper.phrases import HARD_CHARS, LONG_CHARS, Phraser
+from antiphon.model_defs.text.phrases import HARD_CHARS, LONG_CHARS, Phraser
 
 PROSE = (
     "Dr. Lee lives on Elm St. near the U.S. border. It costs $4.75 in total, or so Mrs. J. K. Day said in 1990. "

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from antiphon.model_defs.piper.phonemes import _phonemizer
-from antiphon.model_defs.piper.spoken import spoken
+from antiphon.model_defs.text.normalise import spoken
 
 
 @pytest.fixture(scope="module")

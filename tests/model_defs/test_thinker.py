@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import antiphon
 from antiphon.model_defs.cascade.model import PARTS
-from antiphon.model_defs.checkpoint import Checkpoint
-from antiphon.model_defs.text import ChatFormat, Message, stream_decoder
+from antiphon.model_defs.loading.checkpoint import Checkpoint
+from antiphon.model_defs.text.tokenizer import ChatFormat, Message, stream_decoder
 
 QUESTIONS = ["What is the capital of France?", "And why do people visit it? Café ☕"]
 SYSTEM = "You are a helpful assistant."

@@ -14,13 +14,13 @@ from vocoder_files import reference_hift
 import antiphon
 from antiphon.engine.batches import collate
 from antiphon.engine.runner import Runner
-from antiphon.model_defs.checkpoint import Checkpoint
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
-from antiphon.model_defs.sampler import stream_keys
-from antiphon.model_defs.token2wav.codec import RATE, Timbre, Token2wav, Utterance
-from antiphon.model_defs.token2wav.config import FlowConfig, read_config
-from antiphon.model_defs.token2wav.flow import PRIMING_KEY, Flow, chunk_noise
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.base.sampler import stream_keys
+from antiphon.model_defs.codecs.token2wav.codec import RATE, Timbre, Token2wav, Utterance
+from antiphon.model_defs.codecs.token2wav.config import FlowConfig, read_config
+from antiphon.model_defs.codecs.token2wav.flow import PRIMING_KEY, Flow, chunk_noise
+from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.profiling import codec_precision, token2wav_bench
 from antiphon.profiling.graph_check import rerun
 from antiphon.profiling.token2wav_peer import Peer, build_flow, flow_yaml

@@ -5,11 +5,11 @@ import torch
 
 import antiphon
 from antiphon.kernels import codebook, conv, depthwise, istft
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.easymagpie import codec as magpie
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.voicechat import codec as voicechat
-from antiphon.model_defs.weights import Weights
 
 CUDA = torch.cuda.is_available()
 

@@ -3,9 +3,9 @@ import torch
 
 import antiphon
 from antiphon.kernels import conv, istft
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
-from antiphon.model_defs.token2wav.hift import Hift
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.codecs.token2wav.hift import Hift
 
 
 @pytest.mark.parametrize(

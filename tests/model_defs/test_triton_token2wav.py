@@ -3,11 +3,11 @@ import torch
 
 import antiphon
 from antiphon.kernels import conv, flow, taps
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
-from antiphon.model_defs.token2wav.codec import Timbre
-from antiphon.model_defs.token2wav.config import CODES, MELS, SPEAKER_WIDTH
-from antiphon.model_defs.token2wav.flow import Flow
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.codecs.token2wav.codec import Timbre
+from antiphon.model_defs.codecs.token2wav.config import CODES, MELS, SPEAKER_WIDTH
+from antiphon.model_defs.codecs.token2wav.flow import Flow
 from antiphon.profiling.codec_precision import decibels
 
 

@@ -15,7 +15,7 @@ from real import recording
 from antiphon import kernels
 from antiphon.kernels import codebook, conv, history
 from antiphon.kernels._tuning import Tuned
-from antiphon.model_defs.model import Precision
+from antiphon.model_defs.base.model import Precision
 from antiphon.profiling.codec_precision import decibels
 
 pytestmark = pytest.mark.full

@@ -9,13 +9,13 @@ import torch
 import antiphon
 from antiphon import kernels
 from antiphon.engine.startup import set_cuda_arithmetic
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
-from antiphon.model_defs.text import byte_tokenizer
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.loading.weights import Weights
+from antiphon.model_defs.text.tokenizer import byte_tokenizer
 from antiphon.model_defs.voicechat.config import EOS, TINY_PERCEPTION, TINY_TALKER
 from antiphon.model_defs.voicechat.perception import FRAME_SAMPLES, Perception
 from antiphon.model_defs.voicechat.talker import Talker
-from antiphon.model_defs.weights import Weights
 
 # The release's head size, which is no power of two. Few codebooks, as the interpreter is slow.
 TALKER = replace(TINY_TALKER, backbone=replace(TINY_TALKER.backbone, head_dim=72), codebooks=3)

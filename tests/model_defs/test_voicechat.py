@@ -30,9 +30,9 @@ from voicechat_parts import released_config, released_shapes, small_config, smal
 
 import antiphon
 from antiphon import Audio, ToolCall
-from antiphon.model_defs.checkpoint import Checkpoint
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.model_defs.voicechat import model as ours
 from antiphon.model_defs.voicechat.thinker import RELEASED_THINKER, ThinkerConfig
 from antiphon.model_defs.voicechat.tools import parse_tools, with_tools

@@ -14,11 +14,11 @@ from voicechat_parts import (
     small_tokenizer,
 )
 
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision
+from antiphon.model_defs.loading.weights import Weights, safetensors_loaders
 from antiphon.model_defs.voicechat.config import RELEASED_PERCEPTION, TINY_PERCEPTION, PerceptionConfig
 from antiphon.model_defs.voicechat.perception import FRAME_SAMPLES, Perception
-from antiphon.model_defs.weights import Weights, safetensors_loaders
 from antiphon.scheduler.errors import Unsupported
 
 pytestmark = pytest.mark.filterwarnings("ignore:In CPU autocast")  # NeMo asks for one to float32

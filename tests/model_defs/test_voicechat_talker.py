@@ -21,13 +21,13 @@ from voicechat_parts import (
 
 import antiphon
 from antiphon.kernels import normal, uniform
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.model import Precision, Setup
-from antiphon.model_defs.sampler import stream_keys
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.base.sampler import stream_keys
+from antiphon.model_defs.loading.weights import Weights, safetensors_loaders
 from antiphon.model_defs.voicechat import mixture
 from antiphon.model_defs.voicechat.config import EOS, PAD, RELEASED_TALKER, TINY_TALKER, TalkerConfig
 from antiphon.model_defs.voicechat.talker import PROMPT_ROWS, UNUSED, Talker
-from antiphon.model_defs.weights import Weights, safetensors_loaders
 from antiphon.profiling.references import reference
 from antiphon.scheduler.errors import Unsupported
 

@@ -13,7 +13,7 @@ from serving import tiny
 
 import antiphon
 from antiphon.cli import main
-from antiphon.model_defs.model import Options
+from antiphon.model_defs.base.model import Options
 from antiphon.profiling import capacity, gpu_check, targets
 from antiphon.profiling import load as callers
 from antiphon.profiling.dialers import Call, Dialer, Local

@@ -12,10 +12,10 @@ from antiphon import kernels
 from antiphon.cli import main
 from antiphon.engine.devices import WORKING_BYTES
 from antiphon.engine.sizing import held_storages, short_call
-from antiphon.model_defs.memory import KvCache, Memory, PagedKV
-from antiphon.model_defs.model import Options, Precision, Setup
+from antiphon.model_defs.base.memory import KvCache, Memory, PagedKV
+from antiphon.model_defs.base.model import Options, Precision, Setup
+from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.registry import MODELS
-from antiphon.model_defs.stage import Stage
 from antiphon.profiling import cost_tables
 from antiphon.profiling.cards import CARDS
 from antiphon.profiling.dry_run import DryRun

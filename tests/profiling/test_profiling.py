@@ -15,8 +15,8 @@ from packaging.requirements import Requirement
 
 import antiphon
 from antiphon.cli import main
-from antiphon.model_defs.memory import KvCache
-from antiphon.model_defs.model import Precision
+from antiphon.model_defs.base.memory import KvCache
+from antiphon.model_defs.base.model import Precision
 from antiphon.model_defs.piper import phonemes
 from antiphon.profiling import gpu_check, graph_check, host_bench, policy_bench, precision_bench, voice_bundle
 from antiphon.profiling.counting import count

@@ -12,7 +12,7 @@ import torch
 
 import antiphon
 from antiphon.cli import main
-from antiphon.model_defs.model import Model
+from antiphon.model_defs.base.model import Model
 from antiphon.model_defs.registry import MODELS
 from antiphon.profiling import host_bench, seed_tts
 from antiphon.profiling.seed_tts_list import read_targets

@@ -10,8 +10,8 @@ import torch
 from harness import load, run
 
 from antiphon.cli import main
-from antiphon.model_defs.memory import KvCache
-from antiphon.model_defs.model import Precision
+from antiphon.model_defs.base.memory import KvCache
+from antiphon.model_defs.base.model import Precision
 from antiphon.profiling import simulation, targets, waves_bench
 from antiphon.profiling.cards import CARDS
 from antiphon.profiling.measured_costs import Stopwatch, read_costs

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from antiphon.engine.batches import padded, warm_up_batches
 from antiphon.engine.runner import Runner
-from antiphon.model_defs.stage import PACKED_CALLS, PACKED_ROWS, PromptStage
+from antiphon.model_defs.base.stage import PACKED_CALLS, PACKED_ROWS, PromptStage
 from antiphon.profiling.graph_check import rerun
 
 

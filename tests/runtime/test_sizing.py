@@ -5,8 +5,8 @@ import torch
 
 from antiphon.engine.devices import WORKING_BYTES
 from antiphon.engine.sizing import MOST_SESSIONS, WHOLE_CALLS, held_storages, sessions_that_fit, short_call
-from antiphon.model_defs.memory import Memory, PagedKV
-from antiphon.model_defs.model import Options, Precision, Setup
+from antiphon.model_defs.base.memory import Memory, PagedKV
+from antiphon.model_defs.base.model import Options, Precision, Setup
 from antiphon.model_defs.registry import MODELS
 from antiphon.scheduler.errors import AtCapacity
 from antiphon.scheduler.limits import Limits

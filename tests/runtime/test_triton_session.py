@@ -17,7 +17,7 @@ from harness import assert_same, load, run_together, sound
 
 from antiphon.engine.runner import Runner, cuda_capture
 from antiphon.kernels import backends
-from antiphon.model_defs.sampler import token_mask
+from antiphon.model_defs.base.sampler import token_mask
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -9,8 +9,8 @@ from harness import load
 from antiphon.engine.runner import Runner
 from antiphon.engine.startup import check_kernels, prepare
 from antiphon.kernels import _tuning, conv
-from antiphon.model_defs.model import Precision
-from antiphon.model_defs.weights import Weights
+from antiphon.model_defs.base.model import Precision
+from antiphon.model_defs.loading.weights import Weights
 
 pytestmark = pytest.mark.full
 

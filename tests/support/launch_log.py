@@ -23,9 +23,9 @@ from antiphon import kernels
 from antiphon.engine.batches import warm_up_batches
 from antiphon.engine.runner import _Step, arguments
 from antiphon.kernels import _tuning
-from antiphon.model_defs.memory import Memory
-from antiphon.model_defs.mimi.codec import FRAME_SAMPLES
-from antiphon.model_defs.model import Clip, Precision, Setup
+from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.model import Clip, Precision, Setup
+from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES
 from antiphon.model_defs.piper import catalog
 from antiphon.model_defs.registry import MODELS
 from antiphon.scheduler.limits import Limits

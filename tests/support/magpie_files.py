@@ -10,7 +10,7 @@ from codec_files import write_magpie_codec
 from nemotron_files import backbone_config, backbone_shapes, noise_like
 from safetensors.torch import save_file
 
-from antiphon.model_defs.text import byte_tokenizer
+from antiphon.model_defs.text.tokenizer import byte_tokenizer
 from antiphon.profiling.references import reference
 
 SERVED = {"audio_embedding_dim": 48, "local_transformer_hidden_dim": 48, "phoneme_stacking_factor": 1}

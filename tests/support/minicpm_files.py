@@ -12,7 +12,7 @@ from torch import nn
 from transformers import LlamaConfig, LlamaModel, Qwen3Config, Qwen3ForCausalLM, WhisperConfig
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
-from antiphon.model_defs.text import byte_tokenizer
+from antiphon.model_defs.text.tokenizer import byte_tokenizer
 
 SPECIALS = "im_start im_end audio_start audio_end tts_bos listen speak turn_eos chunk_eos chunk_tts_eos tts_pad"
 NEWLINE = 198  # banned, as in the real tokenizer

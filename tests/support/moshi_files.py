@@ -10,7 +10,7 @@ import torch
 from mimi_files import write_mimi
 from safetensors.torch import load_file, save_file
 
-from antiphon.model_defs.checkpoint import Checkpoint
+from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.profiling.moshi_peer import moshi
 from antiphon.profiling.references import reference
 

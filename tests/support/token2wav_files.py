@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from vocoder_files import write_vocoder_files
 
-from antiphon.model_defs.token2wav.config import FlowConfig
+from antiphon.model_defs.codecs.token2wav.config import FlowConfig
 from antiphon.profiling.token2wav_peer import build_flow, flow_yaml, randomise
 
 # No two sizes are the same, so that one read in place of another shows.

@@ -13,9 +13,9 @@ from onnx.helper import make_graph, make_model, make_node, make_opsetid, make_te
 from onnx.numpy_helper import from_array
 
 from antiphon.kernels import normal
-from antiphon.model_defs.checkpoint import Checkpoint
-from antiphon.model_defs.sampler import stream_keys
-from antiphon.model_defs.token2wav.hift import NOISE_STREAM
+from antiphon.model_defs.base.sampler import stream_keys
+from antiphon.model_defs.codecs.token2wav.hift import NOISE_STREAM
+from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.profiling.references import reference
 
 HIFT = "assets/token2wav/hift.pt"

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.audio_utils import mel_filter_bank
 
-from antiphon.model_defs.checkpoint import Checkpoint
+from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.profiling.references import reference
 
 NEMO = "vllm_omni.model_executor.models.nemotron_voicechat.nemo_vendored"

@@ -18,7 +18,7 @@ import numpy as np
 from antiphon.api.doorbell import Doorbell
 from antiphon.api.runtime import Runtime
 from antiphon.audio.clips import read_clip
-from antiphon.model_defs.model import Options
+from antiphon.model_defs.base.model import Options
 from antiphon.scheduler.errors import AntiphonError, AtCapacity, ModelError, Unsupported
 from antiphon.scheduler.events import Audio
 from antiphon.scheduler.session import Kind, Plan

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import count
 from typing import ClassVar
 
-from antiphon.model_defs.notes import Aside, EndSpeech, Listen, Said
+from antiphon.model_defs.base.notes import Aside, EndSpeech, Listen, Said
 from antiphon.scheduler.errors import AntiphonError, Closed, InvalidInput, QueueFull, Unsupported
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.session import Kind

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from antiphon.model_defs.notes import Listen
+from antiphon.model_defs.base.notes import Listen
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Event, Listened, Reason
 from antiphon.scheduler.session import Kind

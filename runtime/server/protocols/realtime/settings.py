@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from antiphon.audio.intake import MAX_RATE, MIN_RATE
-from antiphon.model_defs.notes import Detection
+from antiphon.model_defs.base.notes import Detection
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Kind

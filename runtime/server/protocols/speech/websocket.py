@@ -11,7 +11,7 @@ from typing import Any, Self
 from starlette.websockets import WebSocket
 
 from antiphon.audio.encoders import Format
-from antiphon.model_defs.piper.phrases import Phrase, Phraser
+from antiphon.model_defs.text.phrases import Phrase, Phraser
 from antiphon.scheduler.errors import AntiphonError, Closed, InvalidInput, QueueFull, Unsupported
 from antiphon.server.protocols.speech.request import Reading
 from antiphon.server.tasks import until_first

@@ -1,0 +1,1 @@
+"""What every model is built from: the `Model` and `Stage` classes, settings, session state and sampling."""

@@ -1,0 +1,1 @@
+"""Audio codecs that can serve more than one model."""

@@ -1,0 +1,1 @@
+"""Mimi, the streaming codec of Moshi and PersonaPlex."""

@@ -1,0 +1,1 @@
+"""Neural networks and layers that are not particular to one model."""

@@ -1,0 +1,1 @@
+"""Text for models: tokenizers, normalisation, and cutting into phrases."""
