@@ -4,16 +4,16 @@ Those that several models share are named here. Slot 0 and page 0 are scratch: a
 them at once.
 """
 
-from ._backends import backends
-from .activation import swiglu
-from .attention import PageLayout, paged_attention
-from .conv import ConvWeight, pack_conv, pack_conv_strided, pack_conv_transpose, stream_conv
-from .history import Live, stream_delay
-from .noise import noise_key, normal, uniform
-from .norm import rms_norm
-from .pages import Pages
-from .rope import rope_write
-from .sampling import sample
+from antiphon.kernels.activation import swiglu
+from antiphon.kernels.attention import PageLayout, paged_attention
+from antiphon.kernels.conv import ConvWeight, pack_conv, pack_conv_strided, pack_conv_transpose, stream_conv
+from antiphon.kernels.noise import noise_key, normal, uniform
+from antiphon.kernels.norm import rms_norm
+from antiphon.kernels.pages import Pages
+from antiphon.kernels.rope import rope_write
+from antiphon.kernels.sampling import sample
+from antiphon.kernels.stream_history import Live, stream_delay
+from antiphon.kernels.support.backends import backends
 
 __all__ = [
     "ConvWeight",

@@ -3,9 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checking import checked
-from ._triton import cdiv, jit, tl, use_triton
-from ._tuning import tuned
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.triton_api import cdiv, jit, tl, use_triton
+from antiphon.kernels.support.tuning import tuned
 
 
 @checked()

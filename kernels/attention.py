@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _numpy
-from ._checking import checked
-from ._triton import cdiv, next_power_of_2, use_triton
-from .pages import INT4, Pages, page_elements
+from antiphon.kernels.pages import INT4, Pages, page_elements
+from antiphon.kernels.support import numpy_ops
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.triton_api import cdiv, next_power_of_2, use_triton
 
 FLASH = "vllm flash-attention "  # and its version
 
@@ -76,7 +76,7 @@ def paged_attention(q: Tensor, pages: Pages, layout: PageLayout, *, causal: bool
         raise ValueError("a window needs causal attention, and so do int4 pages")
     backend = _backend(q, pages, layout)
     if backend == "torch":
-        return _by_row(q, pages, layout, causal, window, numpy=_numpy.serves(q, pages.keys))
+        return _by_row(q, pages, layout, causal, window, numpy=numpy_ops.serves(q, pages.keys))
     out, scale = q.new_empty(q.shape), pages.dim**-0.5
     most_keys = layout.table.shape[1] * pages.keys.shape[1]  # a bound that holds for every replay of a graph
     if backend == "flashinfer":
@@ -223,14 +223,14 @@ def paged_attention_reference(
 
 def _by_row(q: Tensor, pages: Pages, layout: PageLayout, causal: bool, window: int, numpy: bool) -> Tensor:
     (page_size, kv_heads), dim, scale = pages.keys.shape[1:3], pages.stored_dim, pages.dim**-0.5
-    most_keys = _numpy.ONE_THREAD * kv_heads // (q.shape[1] * dim) if numpy else 0
+    most_keys = numpy_ops.ONE_THREAD * kv_heads // (q.shape[1] * dim) if numpy else 0
     key = (page_size, causal, window, q.dtype)
     if key not in layout._rows:
         layout._rows[key] = _plan(layout, *key)
     outs = []
     for own, (places, mask) in zip(q.split_with_sizes(layout.counts), layout._rows[key], strict=True):
         if own.shape[0] == 1 and mask.shape[1] <= most_keys:
-            outs.append(_numpy.attend_once(own, pages.keys, pages.values, places, mask, scale))
+            outs.append(numpy_ops.attend_once(own, pages.keys, pages.values, places, mask, scale))
             continue
         k, v = (side.reshape(1, -1, kv_heads, dim).transpose(1, 2) for side in pages.select(places).widened(q.dtype))
         if own.shape[0] == 1:  # the heads that share a KV head stand in as its queries, so K and V are read once

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._checking import checked
-from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
-from ._tuning import row_warps, tuned
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.triton_api import cdiv, jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import row_warps, tuned
 
 _BLOCK_CODES = 64
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checking import checked
-from ._layer_norm import layer_normed
-from ._triton import jit, next_power_of_2, tl, use_triton
-from ._tuning import tuned
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.layer_norm import layer_normed
+from antiphon.kernels.support.triton_api import jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import tuned
 
 EPS = 1e-5  # of every LayerNorm
 

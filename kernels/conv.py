@@ -12,11 +12,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checking import checked
-from ._snake import half_snake_, half_snaked, snaked
-from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
-from ._tuning import Arguments, tuned
-from .history import WINDOW_VARIES, Live, live_span, read_window, save_history, silence, slide, window_arguments
+from antiphon.kernels.stream_history import (
+    WINDOW_VARIES,
+    Live,
+    live_span,
+    read_window,
+    save_history,
+    silence,
+    slide,
+    window_arguments,
+)
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.snake import half_snake_, half_snaked, snaked
+from antiphon.kernels.support.triton_api import cdiv, jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import Arguments, tuned
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _SNAKE_EPSILON = 1e-9

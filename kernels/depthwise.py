@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checking import checked
-from ._layer_norm import layer_normed
-from ._snake import half_snake_, half_snaked
-from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
-from ._tuning import tuned
-from .history import WINDOW_VARIES, live_span, read_window, save_history, slide, window_arguments
+from antiphon.kernels.stream_history import WINDOW_VARIES, live_span, read_window, save_history, slide, window_arguments
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.layer_norm import layer_normed
+from antiphon.kernels.support.snake import half_snake_, half_snaked
+from antiphon.kernels.support.triton_api import cdiv, jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import tuned
 
 NORM_EPSILON = 1e-6
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checking import checked
-from ._root_mean import Unnormed, norm_factor, norm_factors, unnormed_arguments
-from ._triton import cdiv, constant, jit, next_power_of_2, tl, use_triton
-from ._tuning import row_warps, tuned
-from .fp8 import Fp8Rows, store_row, to_fp8_reference
+from antiphon.kernels.fp8 import Fp8Rows, store_row, to_fp8_reference
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.root_mean import Unnormed, norm_factor, norm_factors, unnormed_arguments
+from antiphon.kernels.support.triton_api import cdiv, constant, jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import row_warps, tuned
 
 Shares = tuple[Tensor, int]  # from `route`, and an expert's width
 

@@ -6,10 +6,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ._checking import checked
-from ._triton import constant, jit, next_power_of_2, tl, use_triton
-from ._tuning import row_warps, tuned
-from .pages import FP8, FP8_MOST
+from antiphon.kernels.pages import FP8, FP8_MOST
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.triton_api import constant, jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import row_warps, tuned
 
 _LEAST_SCALE = 1e-12  # of a row of zeros
 _MOST, _LEAST = constant(FP8_MOST), constant(_LEAST_SCALE)

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checking import checked
-from ._sine import sine
-from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
-from ._tuning import tuned
-from .history import WINDOW_VARIES, live_span, read_window, save_history, slide, window_arguments
+from antiphon.kernels.stream_history import WINDOW_VARIES, live_span, read_window, save_history, slide, window_arguments
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.sine import sine
+from antiphon.kernels.support.triton_api import cdiv, jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import tuned
 
 SILENT = -60.0  # a log magnitude, and so what the frames before a stream hold
 _LOUDEST = 100.0  # magnitude

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .fp8 import Fp8Rows, Operand, fp8_product, to_fp8, to_fp8_reference
+from antiphon.kernels.fp8 import Fp8Rows, Operand, fp8_product, to_fp8, to_fp8_reference
 
 _ZERO = 128  # activations are unsigned bytes around this
 _WEIGHT_STEPS = 63  # x86 without VNNI adds two byte products in 16 bits, and 2 * 255 * 64 is the most that fits

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checking import checked
-from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
-from ._tuning import row_warps, tuned
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.triton_api import cdiv, jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import row_warps, tuned
 
 _VARIES = ["slots_ptr", "starts_ptr", "positions_ptr"]
 

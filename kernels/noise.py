@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._triton import jit, tl
+from antiphon.kernels.support.triton_api import jit, tl
 
 # As int64, which wraps as uint64 does and is the only 64-bit integer that torch computes with.
 _INDEX_STRIDE = 0x9E3779B97F4A7C15 - 2**64

@@ -5,11 +5,11 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from . import _numpy
-from ._checking import checked
-from ._triton import jit, next_power_of_2, tl, use_triton
-from ._tuning import row_warps, tuned
-from .fp8 import Operand, new_operand, store_row, to_fp8_reference
+from antiphon.kernels.fp8 import Operand, new_operand, store_row, to_fp8_reference
+from antiphon.kernels.support import numpy_ops
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.triton_api import jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import row_warps, tuned
 
 
 @overload
@@ -22,8 +22,8 @@ def rms_norm(
 ) -> tuple[Operand, Tensor]:
     """Returns (the norm of x + residual, x + residual), each [N, D]."""
     if not use_triton(x):
-        if not fp8 and _numpy.serves(x, weight):
-            return _numpy.rms_norm(x, weight, eps, residual)
+        if not fp8 and numpy_ops.serves(x, weight):
+            return numpy_ops.rms_norm(x, weight, eps, residual)
         return rms_norm_reference(x, weight, eps, residual, fp8)
     x = x.contiguous()
     rows, dim = x.shape

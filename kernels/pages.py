@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._triton import cdiv, constant, jit, tl
+from antiphon.kernels.support.triton_api import cdiv, constant, jit, tl
 
 FP8, INT8, INT4 = torch.float8_e4m3fn, torch.int8, torch.uint8
 FP8_MOST = 448.0

@@ -9,10 +9,10 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from ._checking import checked
-from ._triton import cdiv, constant, jit, next_power_of_2, tl, use_triton
-from ._tuning import tuned
-from .noise import noise_origin, uniform, uniform_at
+from antiphon.kernels.noise import noise_origin, uniform, uniform_at
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.triton_api import cdiv, constant, jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import tuned
 
 GROUP_TOKENS = 32
 TILE_GROUPS = 128  # that a program holds at once

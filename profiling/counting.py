@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from antiphon.kernels._triton import INSTALLED
+from antiphon.kernels.support.triton_api import INSTALLED
 
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__array__"}
 _SHAPED_BY_DATA = {"nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"}

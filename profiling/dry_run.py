@@ -22,9 +22,9 @@ from antiphon.engine.batches import Inputs
 from antiphon.engine.runner import arguments
 from antiphon.engine.sizing import held_storages
 from antiphon.kernels import PageLayout, Pages, paged_attention
-from antiphon.kernels._checking import as_tuple
-from antiphon.kernels._triton import cdiv, use_triton
-from antiphon.kernels._tuning import Arguments, Grid, Tuned
+from antiphon.kernels.support.checking import as_tuple
+from antiphon.kernels.support.triton_api import cdiv, use_triton
+from antiphon.kernels.support.tuning import Arguments, Grid, Tuned
 from antiphon.model_defs.base.memory import Memory, Packing, PagedKV
 from antiphon.model_defs.base.stage import Stage
 from antiphon.profiling.counting import READS

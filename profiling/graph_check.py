@@ -13,7 +13,7 @@ from torch import Tensor
 import antiphon
 from antiphon.engine.batches import Inputs
 from antiphon.engine.runner import Rows, Runner, uncaptured
-from antiphon.kernels._checking import as_tuple, difference
+from antiphon.kernels.support.checking import as_tuple, difference
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.sampler import Step
 from antiphon.model_defs.base.stage import Stage

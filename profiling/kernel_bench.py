@@ -12,7 +12,7 @@ from torch import Tensor
 
 from antiphon import kernels
 from antiphon.engine.devices import card_name
-from antiphon.kernels._tuning import graph_ms, tuning
+from antiphon.kernels.support.tuning import graph_ms, tuning
 from antiphon.model_defs.base.model import computing_on
 
 Work = Callable[[], object]

@@ -7,7 +7,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from antiphon.kernels.policy import Field, duplex_policy
+from antiphon.kernels.duplex_policy import Field, duplex_policy
 from antiphon.model_defs.base.model import computing_on
 from antiphon.model_defs.minicpm_o.config import RELEASED
 from antiphon.model_defs.minicpm_o.model import SAMPLING

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from antiphon.kernels.policy import Controls
+from antiphon.kernels.duplex_policy import Controls
 from antiphon.model_defs.base.sampler import Sampling
 from antiphon.profiling.references import reference, reference_path
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from antiphon.kernels import sample
-from antiphon.kernels.depth import depth_attention
+from antiphon.kernels.depth_attention import depth_attention
 from antiphon.model_defs.base.model import Setup
 from antiphon.model_defs.base.sampler import EVERY_RULE, stream_keys, token_mask
 from antiphon.model_defs.base.stage import Stage

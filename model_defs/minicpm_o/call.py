@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from antiphon.kernels.policy import Cue
+from antiphon.kernels.duplex_policy import Cue
 from antiphon.model_defs.base.model import Options
 from antiphon.model_defs.minicpm_o.context import Context
 from antiphon.model_defs.minicpm_o.ear import UNIT_SAMPLES

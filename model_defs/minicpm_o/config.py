@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from antiphon.kernels.policy import UNIT_TOKENS
+from antiphon.kernels.duplex_policy import UNIT_TOKENS
 from antiphon.model_defs.networks.llama import LlamaConfig
 from antiphon.model_defs.networks.whisper import WhisperConfig
 from antiphon.scheduler.errors import Unsupported, WeightsError

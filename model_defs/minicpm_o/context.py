@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.kernels.policy import UNIT_TOKENS, Cue
+from antiphon.kernels.duplex_policy import UNIT_TOKENS, Cue
 from antiphon.model_defs.base.sampler import Sampling
 from antiphon.model_defs.minicpm_o.ear import UNIT_EMBEDDINGS, UNIT_FRAMES, Ear
 from antiphon.model_defs.minicpm_o.thinker import HEAD_TOKENS, Thinker

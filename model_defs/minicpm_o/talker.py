@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from antiphon.kernels.policy import UNIT_TOKENS
+from antiphon.kernels.duplex_policy import UNIT_TOKENS
 from antiphon.kernels.sampling import Penalty, sample
 from antiphon.model_defs.base.model import Setup
 from antiphon.model_defs.base.sampler import Sampling, Step, stream_keys

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.kernels.policy import UNIT_TOKENS, Cue, Field, duplex_policy
+from antiphon.kernels.duplex_policy import UNIT_TOKENS, Cue, Field, duplex_policy
 from antiphon.model_defs.base.model import Setup
 from antiphon.model_defs.base.prefill import Prefill
 from antiphon.model_defs.base.sampler import EVERY_RULE, Sampling, Step, stream_keys

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from antiphon.kernels.policy import UNIT_TOKENS, Controls, Lexicon, Trait
+from antiphon.kernels.duplex_policy import UNIT_TOKENS, Controls, Lexicon, Trait
 from antiphon.model_defs.loading.checkpoint import Checkpoint, reading
 from antiphon.model_defs.text.tokenizer import byte_tokenizer, load_tokenizer, plain_tokenizer
 from antiphon.scheduler.errors import WeightsError

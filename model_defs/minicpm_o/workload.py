@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.kernels.policy import Cue
+from antiphon.kernels.duplex_policy import Cue
 from antiphon.model_defs.base.workload import Duty, Recital, Script, Workload
 from antiphon.model_defs.codecs.token2wav.codec import Token2wav
 from antiphon.model_defs.codecs.token2wav.config import FRAMES_PER_CODE, LOOKAHEAD_CODES, MELS

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from antiphon.kernels.depth import depth_attention
+from antiphon.kernels.depth_attention import depth_attention
 from antiphon.kernels.feed_forward import Activation, activate
 from antiphon.kernels.linear import Linear
 from antiphon.model_defs.base.memory import PagedKV

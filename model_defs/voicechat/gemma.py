@@ -8,7 +8,7 @@ from torch import Tensor
 from antiphon.kernels import paged_attention, rope_write
 from antiphon.kernels.feed_forward import Activation, activate, activate_to_fp8
 from antiphon.kernels.linear import Linear
-from antiphon.kernels.sandwich import Branch, sandwich_norm
+from antiphon.kernels.sandwich_norm import Branch, sandwich_norm
 from antiphon.model_defs.base.memory import Memory, PagedKV, Span
 from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.networks.rotary import Rotary, frequencies

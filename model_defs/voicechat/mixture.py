@@ -12,7 +12,7 @@ from torch import Tensor
 from antiphon.kernels import normal, sample
 from antiphon.kernels.codebook import codebook_sum, nearest_codes, pack_codebooks
 from antiphon.kernels.linear import Linear
-from antiphon.kernels.sandwich import sandwich_norm
+from antiphon.kernels.sandwich_norm import sandwich_norm
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.sampler import Sampling, stream_keys
 from antiphon.model_defs.loading.weights import Weights

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from antiphon.kernels.linear import Linear
-from antiphon.kernels.sandwich import sandwich_norm
+from antiphon.kernels.sandwich_norm import sandwich_norm
 from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.networks.rotary import Rotary, frequencies
 from antiphon.model_defs.voicechat.config import TalkerConfig

@@ -30,7 +30,7 @@ from antiphon.engine.process import dismiss_workers, keep_freed_memory
 from antiphon.engine.runner import Runner, cuda_capture, uncaptured
 from antiphon.engine.sizing import sessions_that_fit, short_call
 from antiphon.engine.startup import prepare, set_cuda_arithmetic
-from antiphon.kernels._tuning import tuning
+from antiphon.kernels.support.tuning import tuning
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import Clip, Options, Setup, computing_on
 from antiphon.model_defs.loading.checkpoint import GENERATED

@@ -12,8 +12,8 @@ import torch
 
 from antiphon import __version__
 from antiphon.kernels import backends
-from antiphon.kernels._tuning import architecture
 from antiphon.kernels.linear import int8_available
+from antiphon.kernels.support.tuning import architecture
 from antiphon.model_defs.base.memory import KvCache
 from antiphon.model_defs.base.model import Precision
 from antiphon.scheduler.errors import Unsupported

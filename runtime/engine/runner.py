@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from antiphon.engine.batches import Inputs, collate, padded, warm_up_batches
-from antiphon.kernels._checking import as_tuple
+from antiphon.kernels.support.checking import as_tuple
 from antiphon.model_defs.base.memory import Packing
 from antiphon.model_defs.base.stage import Stage
 from antiphon.scheduler.errors import ModelError

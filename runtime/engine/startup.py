@@ -12,7 +12,7 @@ from torch import Tensor
 
 from antiphon.engine.batches import warm_up_batches
 from antiphon.engine.runner import Runner, uncaptured
-from antiphon.kernels._checking import TOLERANCE, as_tuple, by_how_much, checking, difference
+from antiphon.kernels.support.checking import TOLERANCE, as_tuple, by_how_much, checking, difference
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.stage import Stage
 from antiphon.scheduler.errors import ModelError

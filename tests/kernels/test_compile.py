@@ -9,12 +9,12 @@ import torch
 
 from antiphon import kernels
 from antiphon.engine.sizing import MOST_SESSIONS
-from antiphon.kernels import _triton, _tuning
+from antiphon.kernels.support import triton_api, tuning
 from antiphon.model_defs.base.memory import KvCache
 from antiphon.model_defs.registry import MODELS
 
 launch_log = pytest.importorskip("launch_log", reason="needs Triton")
-tl = _triton.tl
+tl = triton_api.tl
 
 FILES = list(Path(kernels.__file__).parent.glob("*.py"))
 PAGELESS = ("mimi", "piper")
@@ -64,7 +64,7 @@ def test_every_kernel_has_launch_settings_and_every_reference_is_checked():
     named = kernels.backends("cpu", torch.float32)
     for path in Path(kernels.__file__).parent.glob("[a-z]*.py"):
         members = vars(import_module(f"antiphon.kernels.{path.stem}"))
-        assert all(isinstance(members[name], _tuning.Tuned) for name in launched_in(path))
+        assert all(isinstance(members[name], tuning.Tuned) for name in launched_in(path))
         assert all(name in named for name in members if f"{name}_reference" in members)
 
 
@@ -112,7 +112,7 @@ def test_every_other_candidate_fits(architecture):
     assert not faults, "\n".join(faults)
 
 
-@_triton.jit()
+@triton_api.jit()
 def _shares(x_ptr: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr):
     column = tl.arange(0, BLOCK)
     x = tl.load(x_ptr + column, column < length, 0.0)

@@ -2,7 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from antiphon.kernels.flow import Chunk, chunk_attention, guided_euler, modulated_norm
+from antiphon.kernels.chunk_attention import Chunk, chunk_attention
+from antiphon.kernels.guided_euler import guided_euler
+from antiphon.kernels.modulated_norm import modulated_norm
 
 
 def test_modulated_norm_adds_the_gated_branch_first():

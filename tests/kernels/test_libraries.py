@@ -20,8 +20,9 @@ import torch
 
 import antiphon
 from antiphon.engine.devices import choose_attention
-from antiphon.kernels import PageLayout, Pages, _backends, attention, backends, paged_attention
+from antiphon.kernels import PageLayout, Pages, attention, backends, paged_attention
 from antiphon.kernels.attention import paged_attention_reference
+from antiphon.kernels.support import backends as _backends
 from antiphon.model_defs.base.memory import KvCache, Memory, PagedKV
 from antiphon.profiling import kernel_bench
 from antiphon.profiling.counting import count

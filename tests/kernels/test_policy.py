@@ -4,7 +4,7 @@ import pytest
 import torch
 from policies import BAD, SPACE, WORD, C, Sessions, assert_draws_follow_the_rules
 
-from antiphon.kernels.policy import UNIT_TOKENS, Cue, Field
+from antiphon.kernels.duplex_policy import UNIT_TOKENS, Cue, Field
 from antiphon.model_defs.base.sampler import Sampling
 from antiphon.profiling.upstream import RowLoop
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from antiphon.kernels.ring import RingStep, ring_attention
+from antiphon.kernels.ring_attention import RingStep, ring_attention
 
 
 def rotated(x, angles):

@@ -2,15 +2,15 @@ import pytest
 import torch
 
 from antiphon.kernels import Live, pack_conv, pack_conv_strided, pack_conv_transpose, stream_conv, stream_delay
-from antiphon.kernels._tuning import Tuned
 from antiphon.kernels.conv import (
     pack_snake,
     stream_conv_reference,
     window_conv,
     window_conv_reference,
 )
-from antiphon.kernels.history import stream_delay_reference
 from antiphon.kernels.istft import fourier_basis, inverse_stft, inverse_stft_reference
+from antiphon.kernels.stream_history import stream_delay_reference
+from antiphon.kernels.support.tuning import Tuned
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 SLOTS = [3, 0, 1, 0]  # two padding rows

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from antiphon.kernels import flow
+from antiphon.kernels import chunk_attention as flow
 
 
 @pytest.mark.parametrize("dim", [512, 24])

@@ -4,7 +4,7 @@ import torch
 from antiphon.kernels.feed_forward import Activation, activate_to_fp8, activate_to_fp8_reference
 from antiphon.kernels.fp8 import fp8_product, fp8_product_reference, to_fp8, to_fp8_reference
 from antiphon.kernels.norm import rms_norm, rms_norm_reference
-from antiphon.kernels.sandwich import sandwich_norm, sandwich_norm_reference
+from antiphon.kernels.sandwich_norm import sandwich_norm, sandwich_norm_reference
 
 
 def rows(device, width):

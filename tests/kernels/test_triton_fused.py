@@ -2,11 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from antiphon.kernels.depth import depth_attention
+from antiphon.kernels.chunk_attention import Chunk
+from antiphon.kernels.depth_attention import depth_attention
 from antiphon.kernels.feed_forward import Activation, activate, activate_reference, route, route_reference
-from antiphon.kernels.flow import Chunk
-from antiphon.kernels.sandwich import sandwich_norm, sandwich_norm_reference
-from antiphon.kernels.taps import normed_taps, normed_taps_reference
+from antiphon.kernels.normed_taps import normed_taps, normed_taps_reference
+from antiphon.kernels.sandwich_norm import sandwich_norm, sandwich_norm_reference
 
 
 def assert_close(ours, expected):

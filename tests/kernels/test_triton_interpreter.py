@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from antiphon.kernels._triton import jit, tl
+from antiphon.kernels.support.triton_api import jit, tl
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a card needs no interpreter")
 

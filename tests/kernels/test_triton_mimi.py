@@ -12,7 +12,7 @@ from antiphon.kernels.codebook import (
     nearest_codes_reference,
     pack_codebooks,
 )
-from antiphon.kernels.ring import RingStep, ring_attention, ring_attention_reference
+from antiphon.kernels.ring_attention import RingStep, ring_attention, ring_attention_reference
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES, Mimi
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from policies import C, Sessions, assert_draws_follow_the_rules
 
-from antiphon.kernels.policy import Field, duplex_policy_reference
+from antiphon.kernels.duplex_policy import Field, duplex_policy_reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on infinities
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from antiphon.kernels import sample, uniform
-from antiphon.kernels._triton import jit, tl
 from antiphon.kernels.noise import noise_origin, uniform_at
 from antiphon.kernels.sampling import Penalty, sample_reference
+from antiphon.kernels.support.triton_api import jit, tl
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on infinities
 

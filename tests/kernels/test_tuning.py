@@ -6,8 +6,8 @@ import threading
 import pytest
 import torch
 
-from antiphon.kernels import _tuning
-from antiphon.kernels._tuning import tuned, tuning
+from antiphon.kernels.support import tuning as _tuning
+from antiphon.kernels.support.tuning import tuned, tuning
 
 
 class Card:

@@ -10,7 +10,7 @@ from harness import load, run
 from minicpm_files import write_checkpoint, write_shards
 
 import antiphon
-from antiphon.kernels.policy import Trait
+from antiphon.kernels.duplex_policy import Trait
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.loading.checkpoint import Checkpoint

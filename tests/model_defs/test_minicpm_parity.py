@@ -15,7 +15,7 @@ from harness import COMMIT, load, run, silence, sound, watching
 from minicpm_files import talker_of, thinker_of, write_checkpoint
 from transformers import PreTrainedTokenizerFast, WhisperFeatureExtractor
 
-from antiphon.kernels.policy import Trait
+from antiphon.kernels.duplex_policy import Trait
 from antiphon.kernels.sampling import Penalty, _penalise
 from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.model_defs.loading.weights import checkpoint_loaders

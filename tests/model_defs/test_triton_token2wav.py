@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import antiphon
-from antiphon.kernels import conv, flow, taps
+from antiphon.kernels import chunk_attention, conv
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.codecs.token2wav.codec import Timbre
@@ -16,7 +16,7 @@ from antiphon.profiling.codec_precision import decibels
 def test_the_flow_in_half_precision_on_triton_is_close_to_float32_on_torch(monkeypatch):
     """Tiny weights. The voice is primed in torch under the interpreter, and the second chunk replaces cached frames."""
     random, card = torch.Generator().manual_seed(0), "cuda" if torch.cuda.is_available() else "cpu"
-    assert flow.use_triton(torch.empty(0, device=card))
+    assert chunk_attention.use_triton(torch.empty(0, device=card))
     codes = torch.randint(CODES, (3, 1, 30), generator=random)
     voice = codes[0, 0], torch.randn(SPEAKER_WIDTH, generator=random), torch.randn(60, MELS, generator=random)
 

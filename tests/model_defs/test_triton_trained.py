@@ -13,8 +13,8 @@ from harness import load, run
 from real import recording
 
 from antiphon import kernels
-from antiphon.kernels import codebook, conv, history
-from antiphon.kernels._tuning import Tuned
+from antiphon.kernels import codebook, conv, stream_history
+from antiphon.kernels.support.tuning import Tuned
 from antiphon.model_defs.base.model import Precision
 from antiphon.profiling.codec_precision import decibels
 
@@ -33,7 +33,7 @@ def _a_cards_precision_under_the_interpreter(monkeypatch):
     monkeypatch.setitem(conv._convolve.columns, "BLOCK_STEPS", lambda s: (conv._block(s["total"], 2048),) * 2)
     monkeypatch.setitem(conv._convolve.columns, "BLOCK_OUT", lambda s: (conv._block(s["OUTPUTS"], 512),) * 2)
     monkeypatch.setitem(conv._sum_splits.columns, "BLOCK", (16_384,))
-    monkeypatch.setitem(history._advance.columns, "BLOCK", (256,))
+    monkeypatch.setitem(stream_history._advance.columns, "BLOCK", (256,))
     monkeypatch.setattr(codebook, "_BLOCK_CODES", 512)
     monkeypatch.setitem(codebook._score_codes.columns, "BLOCK_DIM", (256, 256))
 

@@ -11,8 +11,9 @@ from harness import assert_same, conversation, load, run
 import antiphon
 from antiphon.engine.runner import Runner
 from antiphon.engine.startup import check_graphs, check_kernels, prepare
-from antiphon.kernels import attention, history, ring, sampling
-from antiphon.kernels._checking import checking, difference
+from antiphon.kernels import attention, sampling, stream_history
+from antiphon.kernels import ring_attention as ring
+from antiphon.kernels.support.checking import checking, difference
 from antiphon.model_defs.registry import MODELS
 from antiphon.profiling.graph_check import rerun
 
@@ -82,11 +83,11 @@ def test_a_wrong_kernel_is_named(monkeypatch):
 
 
 def test_a_kernel_that_only_leaves_its_state_wrong_is_named(monkeypatch):
-    monkeypatch.setattr(history, "use_triton", lambda _: True)
-    monkeypatch.setattr(history, "_delay", Launch(lambda y_ptr, **_: y_ptr.zero_()))
-    monkeypatch.setattr(history, "_advance", Launch(lambda **_: None))
+    monkeypatch.setattr(stream_history, "use_triton", lambda _: True)
+    monkeypatch.setattr(stream_history, "_delay", Launch(lambda y_ptr, **_: y_ptr.zero_()))
+    monkeypatch.setattr(stream_history, "_advance", Launch(lambda **_: None))
     with checking() as found:
-        history.stream_delay(torch.ones(1, 2, 4), torch.zeros(3, 2, 4), torch.tensor([1]))
+        stream_history.stream_delay(torch.ones(1, 2, 4), torch.zeros(3, 2, 4), torch.tensor([1]))
     assert list(found) == ["stream_delay"]
 
 

@@ -8,7 +8,8 @@ from harness import load
 
 from antiphon.engine.runner import Runner
 from antiphon.engine.startup import check_kernels, prepare
-from antiphon.kernels import _tuning, conv
+from antiphon.kernels import conv
+from antiphon.kernels.support import tuning as _tuning
 from antiphon.model_defs.base.model import Precision
 from antiphon.model_defs.loading.weights import Weights
 

@@ -22,7 +22,7 @@ import triton
 from antiphon import kernels
 from antiphon.engine.batches import warm_up_batches
 from antiphon.engine.runner import _Step, arguments
-from antiphon.kernels import _tuning
+from antiphon.kernels.support import tuning
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import Clip, Precision, Setup
 from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES
@@ -121,7 +121,7 @@ class Card:
 def with_card(architecture):
     if kernels.backends("cpu", torch.float32)["sample"] != "torch":
         pytest.skip("the interpreter compiles nothing")
-    card, run, launch_tuned = Card(architecture), triton.JITFunction.run, _tuning.Tuned._launch
+    card, run, launch_tuned = Card(architecture), triton.JITFunction.run, tuning.Tuned._launch
 
     def compile_as_launched(kernel, args, named, products, **settings):
         with triton.knobs.language.scope():
@@ -150,8 +150,8 @@ def with_card(architecture):
         patch.setenv("TRITON_F32_DEFAULT", "tf32x3")  # as `set_cuda_arithmetic` does
         patch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
         patch.setattr(triton.JITFunction, "run", note)
-        patch.setattr(_tuning.Tuned, "_launch", note_candidates)
-        patch.setattr(_tuning, "architecture", lambda _: architecture)
+        patch.setattr(tuning.Tuned, "_launch", note_candidates)
+        patch.setattr(tuning, "architecture", lambda _: architecture)
         for found in pkgutil.iter_modules(kernels.__path__):
             if hasattr(module := import_module(f"antiphon.kernels.{found.name}"), "use_triton"):
                 patch.setattr(module, "use_triton", lambda _: True)

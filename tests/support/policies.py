@@ -2,7 +2,7 @@
 
 import torch
 
-from antiphon.kernels.policy import Controls, Field, Lexicon, Trait, duplex_policy
+from antiphon.kernels.duplex_policy import Controls, Field, Lexicon, Trait, duplex_policy
 
 C = Controls(listen=11, speak=12, tts_bos=13, turn_eos=14, chunk_eos=15, chunk_tts_eos=16)
 SPACE, BAD, WORD = 1, 2, 20  # tokens from WORD on are words

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from antiphon.kernels import pack_conv, stream_conv
-from antiphon.kernels.flow import modulated_norm
-from antiphon.kernels.ring import RingStep, ring_attention, rotate_pairs
+from antiphon.kernels.modulated_norm import modulated_norm
+from antiphon.kernels.ring_attention import RingStep, ring_attention, rotate_pairs
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.codecs.mimi.config import FRAME_STEPS, ROPE_BASE, Config
 from antiphon.model_defs.loading.weights import Weights

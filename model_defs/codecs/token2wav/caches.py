@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels import ConvWeight, stream_conv
-from antiphon.kernels.flow import Chunk
+from antiphon.kernels.chunk_attention import Chunk
 from antiphon.model_defs.base.model import Precision
 from antiphon.model_defs.codecs.token2wav.config import FRAMES_PER_CODE, MELS, FlowConfig
 

@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from antiphon.kernels.flow import Affine, Chunk, chunk_attention, gelu_linear, guided_euler, modulated_norm
-from antiphon.kernels.taps import normed_taps
+from antiphon.kernels.chunk_attention import Chunk, chunk_attention
+from antiphon.kernels.gelu_linear import gelu_linear
+from antiphon.kernels.guided_euler import guided_euler
+from antiphon.kernels.modulated_norm import Affine, modulated_norm
+from antiphon.kernels.normed_taps import normed_taps
 from antiphon.model_defs.codecs.token2wav.caches import Caches, Progress
 from antiphon.model_defs.codecs.token2wav.config import MELS, FlowConfig
 from antiphon.model_defs.codecs.token2wav.layers import Gated, joined, narrowed

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from antiphon.kernels import pack_conv
-from antiphon.kernels.flow import modulated_norm
+from antiphon.kernels.modulated_norm import modulated_norm
 from antiphon.model_defs.codecs.token2wav.caches import SPARE_FRAMES, Caches, Edge, Progress, twice
 from antiphon.model_defs.codecs.token2wav.config import CODES, FRAMES_PER_CODE, LOOKAHEAD_CODES, MELS, FlowConfig
 from antiphon.model_defs.codecs.token2wav.layers import Gated, joined, narrowed

@@ -1,6 +1,6 @@
 """LayerNorm, for the Triton kernels that fuse one."""
 
-from ._triton import jit, tl
+from antiphon.kernels.support.triton_api import jit, tl
 
 
 @jit()

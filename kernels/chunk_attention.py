@@ -1,7 +1,4 @@
-"""The fused operations of a flow-matching transformer.
-
-The residual stream, the norms and every sum are float32. What enters or leaves a matrix product may be float16.
-"""
+"""Attention of a chunk of frames over itself and a cache, for a flow-matching transformer. The sums are float32."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,69 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checking import checked
-from ._layer_norm import layer_normed
-from ._triton import cdiv, jit, next_power_of_2, tl, use_triton
-from ._tuning import row_warps, tuned
-
-Affine = tuple[Tensor, Tensor]  # a norm's gain and shift
+from antiphon.kernels.modulated_norm import Affine
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.layer_norm import layer_normed
+from antiphon.kernels.support.triton_api import jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import tuned
 
 _HEAD_EPS = 1e-5
-
-
-@checked()
-def modulated_norm(
-    x: Tensor, affine: Affine, eps: float, gated: tuple[Tensor, Tensor] | None = None, dtype: torch.dtype | None = None
-) -> tuple[Tensor, Tensor]:
-    """With `gated` = (gate [D], branch), s = x + gate * branch. Returns (LayerNorm(s) * gain + shift in `dtype`, s)."""
-    if not use_triton(x):
-        return modulated_norm_reference(x, affine, eps, gated, dtype)
-    x = x.contiguous()
-    dim = x.shape[-1]
-    normed = torch.empty_like(x, dtype=dtype)
-    summed = x if gated is None else torch.empty_like(x)
-    gate, branch = (None, None) if gated is None else (gated[0], gated[1].contiguous())
-    _modulated_norm[(x.numel() // dim,)](
-        x, gate, branch, *affine, normed, summed, float(eps), dim, next_power_of_2(dim)
-    )
-    return normed, summed
-
-
-def modulated_norm_reference(
-    x: Tensor, affine: Affine, eps: float, gated: tuple[Tensor, Tensor] | None = None, dtype: torch.dtype | None = None
-) -> tuple[Tensor, Tensor]:
-    summed = x if gated is None else torch.addcmul(x, *gated)
-    return F.layer_norm(summed, summed.shape[-1:], *affine, eps).to(dtype or x.dtype), summed
-
-
-@checked()
-def gelu_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A linear layer and GELU in its tanh form. On CUDA it is one launch, as cuBLAS applies GELU to its own sums."""
-    if x.is_cpu:  # where the same operator takes GELU's exact form
-        return gelu_linear_reference(x, weight, bias)
-    return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).view(*x.shape[:-1], -1)
-
-
-def gelu_linear_reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
-
-
-@checked()
-def guided_euler(x: Tensor, velocities: Tensor, guidance: float, dt: float) -> Tensor:
-    """One step from x [B, ...]. `velocities` is [2B, ...]: each row's conditional one, then its unconditional one."""
-    if not use_triton(x):
-        return guided_euler_reference(x, velocities, guidance, dt)
-    x = x.contiguous()
-    moved, size = torch.empty_like(x), x[0].numel()
-    _guided_euler[lambda s: (len(x), cdiv(size, s["BLOCK"]))](
-        x, velocities.contiguous(), moved, float(guidance), float(dt), size
-    )
-    return moved
-
-
-def guided_euler_reference(x: Tensor, velocities: Tensor, guidance: float, dt: float) -> Tensor:
-    velocities = velocities.float()
-    return x.add(velocities[1::2].lerp(velocities[::2], 1 + guidance), alpha=dt)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,50 +76,6 @@ def chunk_attention_reference(qkv: Tensor, q_norm: Affine, k_norm: Affine, cache
     rows, frames, cells = chunk.writes
     cache[chunk.lanes[:, None], :, :, cells] = fresh[rows, frames].to(cache.dtype)
     return out.transpose(1, 2).flatten(2).to(qkv.dtype)
-
-
-@tuned(num_warps=row_warps("BLOCK", 8, 16, 4))
-@jit()
-def _modulated_norm(
-    x_ptr: tl.tensor,
-    gate_ptr: tl.tensor | None,
-    branch_ptr: tl.tensor | None,
-    gain_ptr: tl.tensor,
-    shift_ptr: tl.tensor,
-    normed_ptr: tl.tensor,
-    summed_ptr: tl.tensor,
-    eps: tl.tensor,
-    DIM: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    column = tl.arange(0, BLOCK)
-    inside = column < DIM
-    at = tl.program_id(0).to(tl.int64) * DIM + column
-    x = tl.load(x_ptr + at, inside, 0.0)
-    if gate_ptr is not None:
-        x += tl.load(gate_ptr + column, inside, 0.0) * tl.load(branch_ptr + at, inside, 0.0)
-        tl.store(summed_ptr + at, x, inside)
-    tl.store(normed_ptr + at, layer_normed(x, gain_ptr, shift_ptr, column, eps, DIM), inside)
-
-
-@tuned(BLOCK=(1024, 512), num_warps=(4, 4))
-@jit(varying=["size"])
-def _guided_euler(
-    x_ptr: tl.tensor,
-    velocities_ptr: tl.tensor,
-    moved_ptr: tl.tensor,
-    guidance: tl.tensor,
-    dt: tl.tensor,
-    size: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    start = tl.program_id(0).to(tl.int64) * size
-    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = index < size
-    conditional = tl.load(velocities_ptr + 2 * start + index, inside).to(tl.float32)
-    unconditional = tl.load(velocities_ptr + 2 * start + size + index, inside).to(tl.float32)
-    velocity = conditional + guidance * (conditional - unconditional)
-    tl.store(moved_ptr + start + index, tl.load(x_ptr + start + index, inside) + dt * velocity, inside)
 
 
 @jit()

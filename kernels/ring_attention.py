@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checking import checked
-from ._triton import jit, next_power_of_2, tl, use_triton
-from ._tuning import tuned
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.triton_api import jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import tuned
 
 
 @dataclass(frozen=True, eq=False)

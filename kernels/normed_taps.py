@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checking import checked
-from ._layer_norm import layer_normed
-from ._triton import jit, next_power_of_2, tl, use_triton
-from ._tuning import row_warps, tuned
-from .flow import Affine, Chunk, modulated_norm_reference
+from antiphon.kernels.chunk_attention import Chunk
+from antiphon.kernels.modulated_norm import Affine, modulated_norm_reference
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.layer_norm import layer_normed
+from antiphon.kernels.support.triton_api import jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import row_warps, tuned
 
 
 @checked("edges")

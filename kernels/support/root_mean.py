@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._triton import jit, next_power_of_2, tl
+from antiphon.kernels.support.triton_api import jit, next_power_of_2, tl
 
 Unnormed = tuple[Tensor, float]  # the rows [N, W] that went into the product, and the norm's eps
 

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from .pages import FP8, INT4
+from antiphon.kernels.pages import FP8, INT4
 
 P = ParamSpec("P")
 R = TypeVar("R")

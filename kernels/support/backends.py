@@ -6,26 +6,26 @@ from pathlib import Path
 
 import torch
 
-from . import _triton
-from ._checking import KERNELS
-from ._tuning import architecture
-from .attention import FLASH, flash_version, flashinfer_decode, unified_attention
+from antiphon.kernels.attention import FLASH, flash_version, flashinfer_decode, unified_attention
+from antiphon.kernels.support import triton_api
+from antiphon.kernels.support.checking import KERNELS
+from antiphon.kernels.support.tuning import architecture
 
 
 def backends(device: torch.device | str, dtype: torch.dtype, flashinfer: bool = False) -> dict[str, str]:
     """Maps each kernel's name to its back end on this device, or to "missing: " and the remedy."""
     device = torch.device(device)
-    if device.type != "cuda" and not (device.type == "cpu" and _triton.INTERPRETED):
+    if device.type != "cuda" and not (device.type == "cpu" and triton_api.INTERPRETED):
         ours = attention = "torch"
-    elif not _triton.INSTALLED:
-        ours = attention = f"missing: {_triton.MISSING}"
+    elif not triton_api.INSTALLED:
+        ours = attention = f"missing: {triton_api.MISSING}"
     else:
-        ours = "triton (interpreter)" if _triton.INTERPRETED else "triton"
+        ours = "triton (interpreter)" if triton_api.INTERPRETED else "triton"
         attention = _vllm(device, dtype)
         if flashinfer and not attention.startswith("missing"):
             attention = _flashinfer(device, dtype, attention)
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        import_module(f".{module.name}", __package__)
+    for module in pkgutil.iter_modules([str(Path(__file__).parents[1])]):  # each adds its kernels to KERNELS
+        import_module(f"antiphon.kernels.{module.name}")
     return dict.fromkeys(sorted(KERNELS), ours) | {"paged_attention": attention, "fp8_product": "torch"}
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checking import checked
-from ._triton import cdiv, jit, tl, use_triton
-from ._tuning import tuned
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.triton_api import cdiv, jit, tl, use_triton
+from antiphon.kernels.support.tuning import tuned
 
 WINDOW_VARIES = ["slots_ptr", "start_ptr", "length_ptr", "rate", "lag", "steps", "history"]
 

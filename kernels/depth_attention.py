@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checking import checked
-from ._root_mean import Unnormed, norm_factor, norm_factors, unnormed_arguments
-from ._triton import jit, next_power_of_2, tl, use_triton
-from ._tuning import tuned
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.root_mean import Unnormed, norm_factor, norm_factors, unnormed_arguments
+from antiphon.kernels.support.triton_api import jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import tuned
 
 
 @checked("cache")

@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._sine import folded_sine
-from ._triton import jit, tl
+from antiphon.kernels.support.sine import folded_sine
+from antiphon.kernels.support.triton_api import jit, tl
 
 
 def half_snake_(x: Tensor, snake: Tensor) -> Tensor:

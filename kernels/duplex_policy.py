@@ -20,11 +20,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._checking import checked
-from ._triton import cdiv, constant, jit, next_power_of_2, tl, use_triton
-from ._tuning import tuned
-from .noise import noise_origin, uniform, uniform_at
-from .sampling import (
+from antiphon.kernels.noise import noise_origin, uniform, uniform_at
+from antiphon.kernels.sampling import (
     GROUP_TOKENS,
     TILE_GROUPS,
     Penalty,
@@ -34,6 +31,9 @@ from .sampling import (
     sample_reference,
     spare_bits,
 )
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.triton_api import cdiv, constant, jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import tuned
 
 UNIT_TOKENS = 20  # its terminator included
 UNIT_CHARACTERS = 28  # about what can be said in a second

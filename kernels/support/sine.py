@@ -1,6 +1,6 @@
 """A sine for Triton kernels. `tl.sin` keeps a table on the stack for huge arguments, and branches to reach it."""
 
-from ._triton import jit, tl
+from antiphon.kernels.support.triton_api import jit, tl
 
 
 @jit()

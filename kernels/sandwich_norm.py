@@ -5,11 +5,11 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from ._checking import checked
-from ._triton import jit, next_power_of_2, tl, use_triton
-from ._tuning import row_warps, tuned
-from .fp8 import Operand, new_operand, store_row
-from .norm import normalise, normalised, rms_norm, rms_norm_reference
+from antiphon.kernels.fp8 import Operand, new_operand, store_row
+from antiphon.kernels.norm import normalise, normalised, rms_norm, rms_norm_reference
+from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.triton_api import jit, next_power_of_2, tl, use_triton
+from antiphon.kernels.support.tuning import row_warps, tuned
 
 Branch = tuple[Tensor, Tensor]  # an output [N, D], and the gain of the norm that follows it
 

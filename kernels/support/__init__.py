@@ -1,0 +1,1 @@
+"""What the kernels share: the choice of back end, tuning, checking, and small Triton functions."""
