@@ -84,17 +84,17 @@ resolve-arm: | .venv/.pip
 
 gpu-bundle: build/vllm build/voice
 
-build/voice: profiling/voice_bundle.py | .venv/.run
-	$(BIN)/python -m antiphon.profiling.voice_bundle $@
+build/voice: profiling/gpu_check/voice_bundle.py | .venv/.run
+	$(BIN)/python -m antiphon.profiling.gpu_check.voice_bundle $@
 	touch $@
 
-build/vllm: pyproject.toml profiling/vllm_bundle.py | .venv/.pip
-	$(BIN)/python profiling/vllm_bundle.py $@
+build/vllm: pyproject.toml profiling/gpu_check/vllm_bundle.py | .venv/.pip
+	$(BIN)/python profiling/gpu_check/vllm_bundle.py $@
 	touch $@
 
 # Installs nothing, so that it runs from a plain copy of the tree on a machine with no network.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) profiling/gpu_check.py $(if $(ONLY),--only $(ONLY))
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) profiling/gpu_check/main.py $(if $(ONLY),--only $(ONLY))
 
 # On Linux, torch from PyPI brings gigabytes of CUDA libraries, so without a card its CPU build goes in first.
 .venv/.pip:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from antiphon.profiling.capacity import SHARE, verdict
+from antiphon.profiling.load.capacity import SHARE, verdict
 from antiphon.profiling.tables import Row
-from antiphon.profiling.traces import Trace
+from antiphon.profiling.trace.traces import Trace
 
 _MOST_KERNELS = 200_000  # that are drawn
 

@@ -84,11 +84,11 @@ def _parser() -> argparse.ArgumentParser:
     _speech_options(say, "piper", "speech.wav")
 
     _serve_options(command("serve", "serve", "serve a model to voice clients and a browser page"))
-    _profile_options(command("profile", "loads", "show where the engine's time goes, with Nsight Systems"))
-    command("doctor", "reports", "show the device and the back end of each kernel")
+    _profile_options(command("profile", "profile", "show where the engine's time goes, with Nsight Systems"))
+    command("doctor", "bench", "show the device and the back end of each kernel")
     summary = "bounds and a simulation of the live calls that a card can hold; needs no card and no weights"
     _plan_options(commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False))
-    benchmarks = command("bench", "reports", "measure speed").add_subparsers(required=True, dest="benchmark")
+    benchmarks = command("bench", "bench", "measure speed").add_subparsers(required=True, dest="benchmark")
 
     def benchmark(name: str, summary: str) -> argparse.ArgumentParser:
         added = benchmarks.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -99,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
         benchmark(name, summary).set_defaults(module=module)
     _capacity_options(benchmark("capacity", "the most live callers of whom 99 in 100 never hear a gap"))
     soak = benchmark("soak", "callers who vanish, stall, cancel and resume, on a server with tiny weights")
-    soak.set_defaults(run=("reports", "soak"))
+    soak.set_defaults(run=("bench", "soak"))
     soak.add_argument("--model", default="personaplex", help="(default: personaplex)")
     soak.add_argument("--seconds", type=_whole(1), default=1200, help="(default: 1200)")
     _seed_tts_options(benchmark("seed-tts", "have a model read a seed-tts-eval list aloud: its speed and its WER"))
@@ -187,7 +187,7 @@ def _profile_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _capacity_options(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=("loads", "capacity"))
+    parser.set_defaults(run=("profile", "capacity"))
     add = parser.add_argument
     _load_options(parser, "piper", "capacity")
     add("--url", help="a server to measure: ours, vllm-omni's, or Moshi's if it ends in /api/chat")
@@ -196,7 +196,7 @@ def _capacity_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _seed_tts_options(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=("reports", "seed_tts"))
+    parser.set_defaults(run=("bench", "seed_tts"))
     add = parser.add_argument
 
     def number(flag: str, least: int, default: int, summary: str) -> None:

@@ -31,12 +31,12 @@ def doctor(arguments: Namespace) -> None:
 def bench(arguments: Namespace) -> None:
     device = choose_device(arguments.device)
     with _measuring():
-        rows = import_module(f"antiphon.profiling.{arguments.module}").run(device)
+        rows = import_module(f"antiphon.profiling.benchmarks.{arguments.module}").run(device)
     _print(arguments, device, rows)
 
 
 def soak(arguments: Namespace) -> None:
-    from antiphon.profiling.soak import run
+    from antiphon.profiling.benchmarks.soak import run
 
     device = choose_device(arguments.device)
     with _measuring():
@@ -55,7 +55,7 @@ def _print(arguments: Namespace, device: torch.device, rows: list[Row]) -> None:
 
 
 def seed_tts(arguments: Namespace) -> None:
-    from antiphon.profiling.seed_tts import Settings, as_text, run
+    from antiphon.profiling.benchmarks.seed_tts.main import Settings, as_text, run
 
     device, output = choose_device(arguments.device), Path(arguments.output)
     arguments.weights = parse_weights(arguments.weights)

@@ -8,12 +8,12 @@ from typing import Any
 from antiphon.cli.progress import progress
 from antiphon.engine.devices import choose_kv_cache
 from antiphon.model_defs.base.model import Precision
-from antiphon.profiling.cards import find_card
-from antiphon.profiling.measured_costs import read_costs
-from antiphon.profiling.memory_bound import FullSize
-from antiphon.profiling.plan import Planner, stage_rows
-from antiphon.profiling.simulation import simulate
-from antiphon.profiling.stage_costs import StageCosts
+from antiphon.profiling.costs.cards import find_card
+from antiphon.profiling.costs.measured_costs import read_costs
+from antiphon.profiling.costs.memory_bound import FullSize
+from antiphon.profiling.costs.plan import Planner, stage_rows
+from antiphon.profiling.costs.simulation import simulate
+from antiphon.profiling.costs.stage_costs import StageCosts
 from antiphon.profiling.tables import markdown
 
 

@@ -11,12 +11,13 @@ from antiphon.api.runtime import Runtime
 from antiphon.cli.progress import progress
 from antiphon.cli.weights import parse_weights
 from antiphon.engine.devices import choose_device, describe
-from antiphon.profiling import capacity as search
-from antiphon.profiling import plots, profiler, traces
-from antiphon.profiling.dialers import Dialer, Local
-from antiphon.profiling.measured_costs import Stopwatch
-from antiphon.profiling.remote_dialer import Remote
+from antiphon.profiling import plots
+from antiphon.profiling.costs.measured_costs import Stopwatch
+from antiphon.profiling.load import capacity as search
+from antiphon.profiling.load.dialers import Dialer, Local
+from antiphon.profiling.load.remote_dialer import Remote
 from antiphon.profiling.tables import Row, markdown
+from antiphon.profiling.trace import profiler, traces
 from antiphon.scheduler.limits import Limits
 
 MOST_ON_A_CPU = 64

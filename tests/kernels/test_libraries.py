@@ -24,9 +24,9 @@ from antiphon.kernels import PageLayout, Pages, attention, backends, paged_atten
 from antiphon.kernels.attention import paged_attention_reference
 from antiphon.kernels.support import backends as _backends
 from antiphon.model_defs.base.memory import KvCache, Memory, PagedKV
-from antiphon.profiling import kernel_bench
-from antiphon.profiling.counting import count
-from antiphon.profiling.references import reference_path
+from antiphon.profiling.benchmarks import kernel_bench
+from antiphon.profiling.costs.counting import count
+from antiphon.profiling.peers.references import reference_path
 
 DECODE, MIXED = [(1, 70), (1, 21), (1, 1)], [(1, 70), (9, 40), (18, 18)]
 FLASH = "vllm.vllm_flash_attn.flash_attn_interface"

@@ -6,7 +6,7 @@ from policies import BAD, SPACE, WORD, C, Sessions, assert_draws_follow_the_rule
 
 from antiphon.kernels.duplex_policy import UNIT_TOKENS, Cue, Field
 from antiphon.model_defs.base.sampler import Sampling
-from antiphon.profiling.upstream import RowLoop
+from antiphon.profiling.peers.vllm_omni_peer import RowLoop
 
 SIZE = 64
 ONE, SEVEN = 21, 27  # words of so many characters

@@ -2,7 +2,7 @@ import zipfile
 
 import pytest
 
-from antiphon.profiling.vllm_bundle import FILES, pinned_requirement, unpack
+from antiphon.profiling.gpu_check.vllm_bundle import FILES, pinned_requirement, unpack
 
 KEPT = {
     *FILES,

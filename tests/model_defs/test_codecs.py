@@ -26,9 +26,10 @@ from antiphon.model_defs.easymagpie import codec as magpie
 from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.model_defs.loading.weights import Weights, safetensors_loaders
 from antiphon.model_defs.voicechat import codec as voicechat
-from antiphon.profiling import codecs_bench, codecs_peer
-from antiphon.profiling.codec_precision import decibels
-from antiphon.profiling.references import reference
+from antiphon.profiling.benchmarks import codecs_bench
+from antiphon.profiling.benchmarks.codec_precision import decibels
+from antiphon.profiling.peers import codecs_peer
+from antiphon.profiling.peers.references import reference
 from antiphon.scheduler.errors import WeightsError
 
 SLOTS = torch.tensor([3, 1])

@@ -31,7 +31,7 @@ from antiphon.model_defs.base.memory import KvCache, Memory
 from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.registry import MODELS
-from antiphon.profiling.graph_check import rerun
+from antiphon.profiling.gpu_check.graph_check import rerun
 from antiphon.scheduler.session import Kind
 
 pytestmark = pytest.mark.parametrize("model", MODELS)

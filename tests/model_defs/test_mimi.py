@@ -16,8 +16,8 @@ from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.codecs.mimi.codec import CODEBOOKS, FRAME_SAMPLES, RATE, Mimi
 from antiphon.model_defs.codecs.mimi.config import FILE
 from antiphon.model_defs.loading.checkpoint import Checkpoint
-from antiphon.profiling import mimi_bench
-from antiphon.profiling.references import reference
+from antiphon.profiling.benchmarks import mimi_bench
+from antiphon.profiling.peers.references import reference
 from antiphon.scheduler.errors import WeightsError
 
 CPU = torch.device("cpu")

@@ -19,7 +19,7 @@ from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.codecs.mimi.codec import CODEBOOKS, FRAME_SAMPLES, RATE, Mimi
 from antiphon.model_defs.codecs.mimi.layouts import either_layout
 from antiphon.model_defs.mimi.model import HUB
-from antiphon.profiling.codec_precision import codec_decibels, decibels
+from antiphon.profiling.benchmarks.codec_precision import codec_decibels, decibels
 
 
 @pytest.fixture(scope="module")

@@ -21,8 +21,8 @@ from antiphon.model_defs.minicpm_o.model import UNUSED
 from antiphon.model_defs.minicpm_o.talker import Talker
 from antiphon.model_defs.minicpm_o.thinker import Thinker
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
-from antiphon.profiling.references import reference
-from antiphon.profiling.upstream import PACKAGE
+from antiphon.profiling.peers.references import reference
+from antiphon.profiling.peers.vllm_omni_peer import PACKAGE
 
 # The tensors of openbmb/MiniCPM-o-4_5, vision aside, from the list of its names and shapes in ModelCloud/GPTQModel
 # (checkpoint-4_5-checkpoint-layout.json). {a,b} stands for each of these, and {24} for each of 0 to 23.

@@ -20,8 +20,8 @@ from antiphon.kernels.sampling import Penalty, _penalise
 from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.model_defs.loading.weights import checkpoint_loaders
 from antiphon.model_defs.minicpm_o import context, talker
-from antiphon.profiling.references import reference
-from antiphon.profiling.upstream import PACKAGE, lifted
+from antiphon.profiling.peers.references import reference
+from antiphon.profiling.peers.vllm_omni_peer import PACKAGE, lifted
 
 REAL = os.environ.get("PARITY_WEIGHTS")
 SGLANG = "sglang_omni.models.minicpm_o.components"

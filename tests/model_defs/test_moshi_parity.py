@@ -22,8 +22,8 @@ from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.model_defs.moshi import model as ours
 from antiphon.model_defs.moshi.config import RELEASED
 from antiphon.model_defs.moshi.prompt import Voice, prompt_rows
-from antiphon.profiling.moshi_peer import moshi
-from antiphon.profiling.references import reference
+from antiphon.profiling.peers.moshi_peer import moshi
+from antiphon.profiling.peers.references import reference
 
 REAL = os.environ.get("PARITY_WEIGHTS")
 GREEDY = {"temperature": 0, "audio_temperature": 0}

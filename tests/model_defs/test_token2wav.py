@@ -21,9 +21,9 @@ from antiphon.model_defs.codecs.token2wav.codec import RATE, Timbre, Token2wav, 
 from antiphon.model_defs.codecs.token2wav.config import FlowConfig, read_config
 from antiphon.model_defs.codecs.token2wav.flow import PRIMING_KEY, Flow, chunk_noise
 from antiphon.model_defs.loading.checkpoint import Checkpoint
-from antiphon.profiling import codec_precision, token2wav_bench
-from antiphon.profiling.graph_check import rerun
-from antiphon.profiling.token2wav_peer import Peer, build_flow, flow_yaml
+from antiphon.profiling.benchmarks import codec_precision, token2wav_bench
+from antiphon.profiling.gpu_check.graph_check import rerun
+from antiphon.profiling.peers.token2wav_peer import Peer, build_flow, flow_yaml
 from antiphon.scheduler.scheduler import Scheduler
 from antiphon.scheduler.session import Kind, Plan
 
@@ -376,7 +376,7 @@ def test_the_benchmark_goes_on_without_its_peer_only_if_asked(monkeypatch):
     def absent(name):
         raise ModuleNotFoundError(name)
 
-    monkeypatch.setattr("antiphon.profiling.token2wav_peer.reference", absent)
+    monkeypatch.setattr("antiphon.profiling.peers.token2wav_peer.reference", absent)
     with pytest.raises(ModuleNotFoundError):
         token2wav_bench.run(CPU, batches=(1,), weights="tiny")
     (row,) = token2wav_bench.run(CPU, batches=(1,), weights="tiny", required=False)

@@ -8,7 +8,7 @@ from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.codecs.token2wav.codec import Timbre
 from antiphon.model_defs.codecs.token2wav.config import CODES, MELS, SPEAKER_WIDTH
 from antiphon.model_defs.codecs.token2wav.flow import Flow
-from antiphon.profiling.codec_precision import decibels
+from antiphon.profiling.benchmarks.codec_precision import decibels
 
 
 @pytest.mark.full

@@ -16,7 +16,7 @@ from antiphon import kernels
 from antiphon.kernels import codebook, conv, stream_history
 from antiphon.kernels.support.tuning import Tuned
 from antiphon.model_defs.base.model import Precision
-from antiphon.profiling.codec_precision import decibels
+from antiphon.profiling.benchmarks.codec_precision import decibels
 
 pytestmark = pytest.mark.full
 

@@ -22,7 +22,7 @@ from antiphon.model_defs.codecs.token2wav.analysis import Analyser
 from antiphon.model_defs.codecs.token2wav.features import kaldi_fbank, prompt_mel, resample
 from antiphon.model_defs.codecs.token2wav.speech_tokenizer import SpeechTokenizer
 from antiphon.model_defs.loading.checkpoint import Checkpoint
-from antiphon.profiling.references import reference
+from antiphon.profiling.peers.references import reference
 
 CPU = torch.device("cpu")
 

@@ -36,7 +36,7 @@ from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.model_defs.voicechat import model as ours
 from antiphon.model_defs.voicechat.thinker import RELEASED_THINKER, ThinkerConfig
 from antiphon.model_defs.voicechat.tools import parse_tools, with_tools
-from antiphon.profiling.references import reference
+from antiphon.profiling.peers.references import reference
 
 REAL = os.environ.get("PARITY_WEIGHTS")
 SGLANG = "sglang_omni.models.nemotron_voicechat"

@@ -28,7 +28,7 @@ from antiphon.model_defs.loading.weights import Weights, safetensors_loaders
 from antiphon.model_defs.voicechat import mixture
 from antiphon.model_defs.voicechat.config import EOS, PAD, RELEASED_TALKER, TINY_TALKER, TalkerConfig
 from antiphon.model_defs.voicechat.talker import PROMPT_ROWS, UNUSED, Talker
-from antiphon.profiling.references import reference
+from antiphon.profiling.peers.references import reference
 from antiphon.scheduler.errors import Unsupported
 
 pytestmark = pytest.mark.filterwarnings("ignore:In CPU autocast")  # NeMo asks for one to float32

@@ -14,11 +14,12 @@ from serving import tiny
 import antiphon
 from antiphon.cli import main
 from antiphon.model_defs.base.model import Options
-from antiphon.profiling import capacity, gpu_check, targets
-from antiphon.profiling import load as callers
-from antiphon.profiling.dialers import Call, Dialer, Local
-from antiphon.profiling.load import Player, crowd
-from antiphon.profiling.remote_dialer import Remote
+from antiphon.profiling.gpu_check import main as gpu_check
+from antiphon.profiling.gpu_check import targets
+from antiphon.profiling.load import callers, capacity
+from antiphon.profiling.load.callers import Player, crowd
+from antiphon.profiling.load.dialers import Call, Dialer, Local
+from antiphon.profiling.load.remote_dialer import Remote
 
 
 @pytest.fixture

@@ -16,12 +16,12 @@ from antiphon.model_defs.base.memory import KvCache, Memory, PagedKV
 from antiphon.model_defs.base.model import Options, Precision, Setup
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.registry import MODELS
-from antiphon.profiling import cost_tables
-from antiphon.profiling.cards import CARDS
-from antiphon.profiling.dry_run import DryRun
-from antiphon.profiling.load import PERSONA
-from antiphon.profiling.memory_bound import FullSize
-from antiphon.profiling.plan import Planner, stage_rows
+from antiphon.profiling.costs import cost_tables
+from antiphon.profiling.costs.cards import CARDS
+from antiphon.profiling.costs.dry_run import DryRun
+from antiphon.profiling.costs.memory_bound import FullSize
+from antiphon.profiling.costs.plan import Planner, stage_rows
+from antiphon.profiling.load.callers import PERSONA
 from antiphon.profiling.tables import markdown
 from antiphon.scheduler.errors import AtCapacity
 from antiphon.scheduler.limits import Limits

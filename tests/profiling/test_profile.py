@@ -16,7 +16,8 @@ from serving import Server
 
 import antiphon
 from antiphon.cli import main
-from antiphon.profiling import plots, profiler, traces
+from antiphon.profiling import plots
+from antiphon.profiling.trace import profiler, traces
 
 needs_nsys = pytest.mark.skipif(not shutil.which("nsys"), reason="Nsight Systems is not installed")
 

@@ -18,8 +18,10 @@ from antiphon.cli import main
 from antiphon.model_defs.base.memory import KvCache
 from antiphon.model_defs.base.model import Precision
 from antiphon.model_defs.piper import phonemes
-from antiphon.profiling import gpu_check, graph_check, host_bench, policy_bench, precision_bench, voice_bundle
-from antiphon.profiling.counting import count
+from antiphon.profiling.benchmarks import host_bench, policy_bench, precision_bench
+from antiphon.profiling.costs.counting import count
+from antiphon.profiling.gpu_check import graph_check, voice_bundle
+from antiphon.profiling.gpu_check import main as gpu_check
 from antiphon.profiling.tables import markdown
 
 ROOT = Path(__file__).parents[2]
@@ -74,7 +76,7 @@ def test_the_gpu_check_runs_from_a_plain_copy_and_writes_one_report(tmp_path):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
     with open(tmp_path / "profiling" / "tables.py", "a") as file:
         file.write("print('from the copy')")
-    subprocess.run([sys.executable, "profiling/gpu_check.py", "--only", "graphs"], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "profiling/gpu_check/main.py", "--only", "graphs"], cwd=tmp_path, check=True)
     report = (tmp_path / "build" / "gpu-check" / "report.md").read_text()
     assert "## graphs: done" in report
     assert "## kernels: not run" in report
@@ -154,7 +156,7 @@ def test_the_whole_gpu_check_runs_with_only_what_a_bare_machine_has(tmp_path):
 
 @pytest.mark.full
 def test_the_voice_benchmark_measures_both_sides():
-    from antiphon.profiling import voice_bench
+    from antiphon.profiling.benchmarks import voice_bench
 
     rows = [row for row in voice_bench.run(torch.device("cpu"), rounds=1, turns=4) if "peer" in row]
     assert len(rows) == 5

@@ -14,10 +14,11 @@ import antiphon
 from antiphon.cli import main
 from antiphon.model_defs.base.model import Model
 from antiphon.model_defs.registry import MODELS
-from antiphon.profiling import host_bench, seed_tts
-from antiphon.profiling.seed_tts_list import read_targets
-from antiphon.profiling.seed_tts_session import INSTRUCTIONS, Answer
-from antiphon.profiling.seed_tts_wer import Recogniser, error_rate
+from antiphon.profiling.benchmarks import host_bench
+from antiphon.profiling.benchmarks.seed_tts import main as seed_tts
+from antiphon.profiling.benchmarks.seed_tts.session import INSTRUCTIONS, Answer
+from antiphon.profiling.benchmarks.seed_tts.targets import read_targets
+from antiphon.profiling.benchmarks.seed_tts.wer import Recogniser, error_rate
 from antiphon.scheduler.session import Kind
 
 LIST = "speech/seed-tts-en.lst"

@@ -12,13 +12,15 @@ from harness import load, run
 from antiphon.cli import main
 from antiphon.model_defs.base.memory import KvCache
 from antiphon.model_defs.base.model import Precision
-from antiphon.profiling import simulation, targets, waves_bench
-from antiphon.profiling.cards import CARDS
-from antiphon.profiling.measured_costs import Stopwatch, read_costs
-from antiphon.profiling.memory_bound import FullSize
-from antiphon.profiling.stage_costs import Batch, Measurement, StageCosts
-from antiphon.profiling.virtual_time import VirtualLoop
-from antiphon.profiling.waves_bench import NoCohorts
+from antiphon.profiling.benchmarks import waves_bench
+from antiphon.profiling.benchmarks.waves_bench import NoCohorts
+from antiphon.profiling.costs import simulation
+from antiphon.profiling.costs.cards import CARDS
+from antiphon.profiling.costs.measured_costs import Stopwatch, read_costs
+from antiphon.profiling.costs.memory_bound import FullSize
+from antiphon.profiling.costs.stage_costs import Batch, Measurement, StageCosts
+from antiphon.profiling.costs.virtual_time import VirtualLoop
+from antiphon.profiling.gpu_check import targets
 
 H100 = CARDS["h100"]
 

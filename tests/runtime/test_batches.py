@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from antiphon.engine.batches import padded, warm_up_batches
 from antiphon.engine.runner import Runner
 from antiphon.model_defs.base.stage import PACKED_CALLS, PACKED_ROWS, PromptStage
-from antiphon.profiling.graph_check import rerun
+from antiphon.profiling.gpu_check.graph_check import rerun
 
 
 class Prompts(PromptStage):

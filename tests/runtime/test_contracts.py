@@ -34,7 +34,7 @@ import antiphon
 from antiphon import Audio, Done, Heard, ResponseEnd, SpeechStarted, Text
 from antiphon.engine.process import keep_freed_memory
 from antiphon.engine.runner import Runner, _Step
-from antiphon.profiling.graph_check import rerun
+from antiphon.profiling.gpu_check.graph_check import rerun
 
 LONG = "This sentence is one of very many. " * 40
 

@@ -15,7 +15,7 @@ from antiphon.kernels import attention, sampling, stream_history
 from antiphon.kernels import ring_attention as ring
 from antiphon.kernels.support.checking import checking, difference
 from antiphon.model_defs.registry import MODELS
-from antiphon.profiling.graph_check import rerun
+from antiphon.profiling.gpu_check.graph_check import rerun
 
 CPU = torch.device("cpu")
 

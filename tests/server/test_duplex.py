@@ -13,7 +13,7 @@ from scripted import scripted
 from serving import tiny
 
 from antiphon.cli import main
-from antiphon.profiling.references import reference
+from antiphon.profiling.peers.references import reference
 
 PARIS = "Paris is on the Seine."
 BEIJING = "中国的首都是北京。"

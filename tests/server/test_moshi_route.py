@@ -23,7 +23,7 @@ from websockets.sync.client import connect
 
 import antiphon
 from antiphon.audio import ogg_opus
-from antiphon.profiling.references import reference
+from antiphon.profiling.peers.references import reference
 
 FRAME = 1920
 FRAMES = 6

@@ -14,7 +14,7 @@ from scripted import FATAL, scripted
 from serving import tiny
 
 from antiphon.cli import main
-from antiphon.profiling import serve_bench
+from antiphon.profiling.benchmarks import serve_bench
 
 
 def engine_of(server):

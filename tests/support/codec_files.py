@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from antiphon.model_defs.easymagpie.codec import CodecConfig
-from antiphon.profiling import codecs_peer
-from antiphon.profiling.references import reference
+from antiphon.profiling.peers import codecs_peer
+from antiphon.profiling.peers.references import reference
 
 VOICECHAT_CODEC = "tts_model.audio_codec."
 

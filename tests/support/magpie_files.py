@@ -11,7 +11,7 @@ from nemotron_files import backbone_config, backbone_shapes, noise_like
 from safetensors.torch import save_file
 
 from antiphon.model_defs.text.tokenizer import byte_tokenizer
-from antiphon.profiling.references import reference
+from antiphon.profiling.peers.references import reference
 
 SERVED = {"audio_embedding_dim": 48, "local_transformer_hidden_dim": 48, "phoneme_stacking_factor": 1}
 SERVED |= {"streaming_phonemes_delay": 3, "streaming_speech_delay": 5}

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from antiphon.model_defs.codecs.mimi.config import FILE, Config
 from antiphon.model_defs.loading.checkpoint import Checkpoint
-from antiphon.profiling.moshi_peer import build_mimi, moshi, randomise_mimi
+from antiphon.profiling.peers.moshi_peer import build_mimi, moshi, randomise_mimi
 
 SMALL = Config(filters=4, width=128, heads=2, layers=2, hidden=96, code_width=16)
 SMALL_CODEBOOKS = 12

@@ -11,8 +11,8 @@ from mimi_files import write_mimi
 from safetensors.torch import load_file, save_file
 
 from antiphon.model_defs.loading.checkpoint import Checkpoint
-from antiphon.profiling.moshi_peer import moshi
-from antiphon.profiling.references import reference
+from antiphon.profiling.peers.moshi_peer import moshi
+from antiphon.profiling.peers.references import reference
 
 SMALL = {"dim": 256, "num_heads": 2, "num_layers": 2, "hidden_scale": 0.75}
 SMALL |= {"depformer_dim": 128, "depformer_num_heads": 2, "depformer_num_layers": 2, "depformer_dim_feedforward": 96}

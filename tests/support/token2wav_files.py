@@ -6,7 +6,7 @@ import torch
 from vocoder_files import write_vocoder_files
 
 from antiphon.model_defs.codecs.token2wav.config import FlowConfig
-from antiphon.profiling.token2wav_peer import build_flow, flow_yaml, randomise
+from antiphon.profiling.peers.token2wav_peer import build_flow, flow_yaml, randomise
 
 # No two sizes are the same, so that one read in place of another shows.
 SMALL = FlowConfig(24, 3, 40, 3, 2, 16, 2, 4, 48, 2, guidance=0.6)

@@ -16,7 +16,7 @@ from antiphon.kernels import normal
 from antiphon.model_defs.base.sampler import stream_keys
 from antiphon.model_defs.codecs.token2wav.hift import NOISE_STREAM
 from antiphon.model_defs.loading.checkpoint import Checkpoint
-from antiphon.profiling.references import reference
+from antiphon.profiling.peers.references import reference
 
 HIFT = "assets/token2wav/hift.pt"
 TOKENIZER = "assets/token2wav/speech_tokenizer_v2_25hz.onnx"

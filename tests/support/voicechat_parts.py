@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.audio_utils import mel_filter_bank
 
 from antiphon.model_defs.loading.checkpoint import Checkpoint
-from antiphon.profiling.references import reference
+from antiphon.profiling.peers.references import reference
 
 NEMO = "vllm_omni.model_executor.models.nemotron_voicechat.nemo_vendored"
 PERCEPTION, TALKER = "stt_model.perception.", "tts_model.tts_model."

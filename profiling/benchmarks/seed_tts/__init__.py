@@ -1,0 +1,1 @@
+"""The Seed-TTS benchmark: the speed and the word error rate of a model's speech."""

@@ -1,0 +1,1 @@
+"""Other projects' code, as peers for benchmarks and as oracles for tests."""

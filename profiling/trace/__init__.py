@@ -1,0 +1,1 @@
+"""Profiles from Nsight Systems or from torch."""
