@@ -17,7 +17,7 @@ import antiphon
 
 pytestmark = pytest.mark.full
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 RATE = 24_000
 REQUEST = "Tell me a long story about a dragon."
 INTERRUPTION = "What is the capital of France?"

@@ -92,7 +92,7 @@ def converse(request):
 @pytest.fixture
 def torch_path(tmp_path, converse):
     script = f"import pickle, {Path(__file__).stem} as t; pickle.dump(t.{converse.__name__}('cpu'), open('out', 'wb'))"
-    paths = [Path(__file__).parent, Path(__file__).parents[1] / "support", os.environ.get("PYTHONPATH", "")]
+    paths = [Path(__file__).parent, Path(__file__).parents[2] / "support", os.environ.get("PYTHONPATH", "")]
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, paths))}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
     return pickle.loads((tmp_path / "out").read_bytes())
