@@ -62,8 +62,8 @@ class SpeechStarted(Event):
 
 
 @dataclass(slots=True)
-class Edge(Event):
-    """Private, for sessions with a `Detection`: the caller began or ceased to speak, at this second of its audio."""
+class SpeechBoundary(Event):
+    """Private, for sessions with a `TurnDetection`: the caller began or ceased to speak, at this second of its audio."""
 
     speaking: bool
     seconds: float

@@ -17,7 +17,7 @@ class Pace(NamedTuple):
     round_robin_seconds: float | None  # a turn model's answers that are due within this take turns, in fuller batches
 
 
-CPU_PACE, CARD_PACE = Pace(1.0, 0.0, None), Pace(0.2, 0.02, 0.6)
+CPU_PACE, GPU_PACE = Pace(1.0, 0.0, None), Pace(0.2, 0.02, 0.6)
 
 
 @dataclass(frozen=True, kw_only=True)

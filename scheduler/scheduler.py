@@ -11,8 +11,8 @@ from antiphon.scheduler.errors import AntiphonError, AtCapacity, FellBehind, Mod
 from antiphon.scheduler.events import Done, Reason
 from antiphon.scheduler.limits import CPU_PACE, Limits, Pace
 from antiphon.scheduler.pages import SCRATCH
-from antiphon.scheduler.session import Plan, Session, Turns
-from antiphon.scheduler.tasks import Alarm, Call, Repeat, Task
+from antiphon.scheduler.session import KeyedLocks, SessionCore, SessionPlan
+from antiphon.scheduler.tasks import Alarm, Repeat, StageCall, Task
 from antiphon.scheduler.waves import Waves, is_live_frame
 
 LAG_CHECK_SECONDS = 0.25
@@ -28,18 +28,20 @@ class Scheduler:
     ) -> None:
         assert limits.sessions
         self.limits = limits
-        self.sessions: set[Session] = set()
-        self.live: set[Session] = set()
+        self.sessions: set[SessionCore] = set()
+        self.live: set[SessionCore] = set()
         self.free_slots = list(range(limits.sessions, SCRATCH, -1))
         self.fresh: dict[int, int] = {}  # slot -> seed, for slots to be reset before the next launch
-        self.finished: list[Session] = []  # for the driver to take and announce
+        self.finished: list[SessionCore] = []  # for the driver to take and announce
         self.lookahead = lookahead
         self._pace = pace
         self._waves = order(limits.prefill_tokens, pace)
-        self._touched: dict[Session, None] = {}
+        self._touched: dict[SessionCore, None] = {}
         self._yielded: list[Task] = []  # they go on at the next step
-        self._alarms: list[tuple[float, int, Session]] = []  # a heap; one that is no longer awaited rings harmlessly
-        self._turns: dict[Hashable, list[Session]] = {}
+        self._alarms: list[
+            tuple[float, int, SessionCore]
+        ] = []  # a heap; one that is no longer awaited rings harmlessly
+        self._locks: dict[Hashable, list[SessionCore]] = {}
         self._serial = count()
         self._now = 0.0
         self._lag_checked = -math.inf
@@ -50,14 +52,14 @@ class Scheduler:
         if live and len(self.live) == self.limits.live_sessions:
             raise AtCapacity(f"all {len(self.live)} live sessions are in use (limit: live_sessions)")
 
-    def open(self, plan: Plan) -> Session:
+    def open(self, plan: SessionPlan) -> SessionCore:
         """Reserves a slot, pages and, for a live session, a share of the tick; or refuses."""
         self.check_room(plan.live)
         for pool, needed in plan.pages.items():
             pages = pool.unshared(needed, plan.prefixes.get(pool))
             if pages > (left := pool.size - pool.reserved):
                 raise AtCapacity(f"the {pool.name} has {left} pages left and the session needs {pages} (limit: pages)")
-        session = Session(plan, self.free_slots.pop(), self.limits, Turns(self._turns, self.touch), self._pace)
+        session = SessionCore(plan, self.free_slots.pop(), self.limits, KeyedLocks(self._locks, self.touch), self._pace)
         self.sessions.add(session)
         if plan.live:
             self.live.add(session)
@@ -65,7 +67,7 @@ class Scheduler:
         self.touch(session)
         return session
 
-    def touch(self, session: Session) -> None:
+    def touch(self, session: SessionCore) -> None:
         """The caller has sent, read, cancelled or closed. It takes effect before the session next runs."""
         self._touched[session] = None
 
@@ -77,7 +79,7 @@ class Scheduler:
         alarm = self._alarms[0][0] if self._alarms else math.inf
         return min(alarm, self._lag_checked + LAG_CHECK_SECONDS) if waiting else alarm
 
-    def next_wave(self, now: float, in_flight: list[Call] | None = None, landed: bool = False) -> list[Call]:
+    def next_wave(self, now: float, in_flight: list[StageCall] | None = None, landed: bool = False) -> list[StageCall]:
         """Calls to run as one batch. Until a wave is completed, only its own stage may follow it, in two cases.
 
         A repeat's lookahead follows at once. And once a frame of live calls has `landed`, other calls' frames follow,
@@ -96,7 +98,7 @@ class Scheduler:
                 self._queue_step(call)
         return wave
 
-    def complete(self, wave: list[Call], rows: Iterable[Any], now: float) -> None:
+    def complete(self, wave: list[StageCall], rows: Iterable[Any], now: float) -> None:
         self._advance(now)
         for call, row in zip(wave, rows, strict=True):
             task = call.task
@@ -113,7 +115,7 @@ class Scheduler:
                 if (session := task.session).parked or session.ending:
                     self._settle(session)
 
-    def fail(self, wave: list[Call], error: Exception) -> None:
+    def fail(self, wave: list[StageCall], error: Exception) -> None:
         """A stage raised: the sessions in that batch end, and no others."""
         for call in wave:
             self._abort(call.task.session, error)
@@ -136,7 +138,7 @@ class Scheduler:
         for session in touched:
             self._settle(session)
 
-    def _check_lag(self, session: Session) -> None:
+    def _check_lag(self, session: SessionCore) -> None:
         queue, most = session.input, self.limits.lag_seconds
         if not (unanswered := queue.samples + session.stalled_samples):
             return
@@ -145,7 +147,7 @@ class Scheduler:
             session.end(Reason.ERROR, FellBehind(f"the live session fell {most:g} s behind its input: {cause}"))
             self.touch(session)
 
-    def _settle(self, session: Session) -> None:
+    def _settle(self, session: SessionCore) -> None:
         """Resumes parked tasks, parents first, until none can go on."""
         while not session.ending:
             try:
@@ -173,7 +175,7 @@ class Scheduler:
                 if task is session.root:
                     session.end(session.reason)
                 return
-            if type(wanted) is Call:
+            if type(wanted) is StageCall:
                 self._waves.add(wanted, self._now)
             elif type(wanted) is Repeat:
                 self._queue_step(wanted)
@@ -192,13 +194,13 @@ class Scheduler:
             repeat.task.ahead = repeat
             self._waves.add(repeat, self._now)
 
-    def _abort(self, session: Session, error: Exception) -> None:
+    def _abort(self, session: SessionCore, error: Exception) -> None:
         if not isinstance(error, AntiphonError):
             cause, error = error, ModelError(f"{type(error).__name__}: {error}")
             error.__cause__ = cause
         session.end(Reason.ERROR, error)
 
-    def _finish(self, session: Session, done: Done) -> None:
+    def _finish(self, session: SessionCore, done: Done) -> None:
         """Every ending passes through here, once."""
         try:
             session.root.stop()
@@ -211,7 +213,7 @@ class Scheduler:
         session.output.push(done)
         self.finished.append(session)
 
-    def _release(self, session: Session) -> None:
+    def _release(self, session: SessionCore) -> None:
         """A step in flight may still write to the slot. Whatever reuses it is launched later, so runs later."""
         for table in session.pages.values():
             table.release()

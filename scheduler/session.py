@@ -1,4 +1,4 @@
-"""One conversation. The first half of `Session` faces the caller, and the second half the model's coroutine."""
+"""One conversation. The first half of `SessionCore` faces the caller, and the second half the model's coroutine."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from antiphon.scheduler.inputs import InputQueue, Piece, Request
 from antiphon.scheduler.limits import Limits, Pace
 from antiphon.scheduler.outputs import OutputBuffer
 from antiphon.scheduler.pages import PagePool, PageTable, Prefix
-from antiphon.scheduler.tasks import Alarm, Call, Condition, Repeat, Schedulable, Task, Work
+from antiphon.scheduler.tasks import Alarm, Condition, Repeat, Schedulable, StageCall, Task, Work
 
 HOST_CHARACTERS = 1024
 _EPSILON = 1e-7  # seconds: more than rounding, and less than a sample
@@ -31,28 +31,28 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Plan:
+class SessionPlan:
     """What a session will run, and what admission must reserve for it."""
 
-    converse: Callable[[Session], Work]
+    converse: Callable[[SessionCore], Work]
     kind: Kind
     input_rate: int = 16_000
     pages: Mapping[PagePool, int] = field(default_factory=dict)
     seed: int = 0
     live: bool = False
     max_seconds: float | None = None
-    prefixes: Mapping[PagePool, Prefix] = field(default_factory=dict)  # each must be read through `Session.prompt`
+    prefixes: Mapping[PagePool, Prefix] = field(default_factory=dict)  # each must be read through `SessionCore.prompt`
 
 
-class Turns(NamedTuple):
+class KeyedLocks(NamedTuple):
     """What sessions share, so that they can wait for each other."""
 
-    waiting: dict[Hashable, list[Session]]  # behind the one whose turn it is
-    touch: Callable[[Session], None]
+    waiting: dict[Hashable, list[SessionCore]]  # behind the one whose turn it is
+    touch: Callable[[SessionCore], None]
 
 
-class Session:
-    def __init__(self, plan: Plan, slot: int, limits: Limits, turns: Turns, pace: Pace) -> None:
+class SessionCore:
+    def __init__(self, plan: SessionPlan, slot: int, limits: Limits, locks: KeyedLocks, pace: Pace) -> None:
         self.kind = plan.kind
         self.live = plan.live
         self.slot = slot
@@ -71,7 +71,7 @@ class Session:
         self.tool_calls: set[str] = set()  # that have had no reply
         self.reading: Request | None = None  # what the event that was read last answers
         self.parked: dict[Task, Condition] = {}
-        self._turns = turns
+        self._locks = locks
         self._first_audio_seconds = pace.first_audio_seconds
         self._max_seconds = plan.max_seconds or math.inf
         self._received_samples = 0
@@ -144,9 +144,9 @@ class Session:
 
     # The model's side.
 
-    def call(self, stage: Schedulable, *inputs: Any) -> Call:
+    def call(self, stage: Schedulable, *inputs: Any) -> StageCall:
         """Await it for this session's row of the stage's outputs."""
-        return Call(stage, self.running, inputs)
+        return StageCall(stage, self.running, inputs)
 
     def repeat(self, stage: Schedulable, first: tuple[Any, bool] | None = None) -> Repeat:
         """Iterate it, to its end, for the values of a stage that returns (value, stop), after a prefill's `first`."""
@@ -187,9 +187,9 @@ class Session:
         await self.until(lambda: len(items) or producer.done)
         return len(items) > 0
 
-    async def in_turn(self, key: Hashable, work: Callable[[], Awaitable[None]]) -> None:
+    async def locked(self, key: Hashable, work: Callable[[], Awaitable[None]]) -> None:
         """Runs `work` once no other session is running any under this key. Live ones wait only for live ones."""
-        (waiting, touch), key = self._turns, (key, self.live)
+        (waiting, touch), key = self._locks, (key, self.live)
         while (queue := waiting.get(key)) is not None:
             queue.append(self)
             await self.until(lambda: waiting.get(key) is not queue)
@@ -208,7 +208,7 @@ class Session:
                 await read()
                 self.pages[pool].share(key, tokens)
 
-        await self.in_turn((pool, key), adopt_or_read)
+        await self.locked((pool, key), adopt_or_read)
 
     async def request(self) -> Request | None:
         """The next request, as soon as it has begun. None once the sentinel is all that is left."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from antiphon.scheduler.inputs import Request
-    from antiphon.scheduler.session import Session
+    from antiphon.scheduler.session import SessionCore
 
 Condition = Callable[[], object]
 Work = Coroutine[Any, Any, Any]
@@ -33,7 +33,7 @@ class Alarm(NamedTuple):
     at: float
 
 
-class Call:
+class StageCall:
     """One row of a coming batch."""
 
     __slots__ = ("inputs", "queued", "stage", "task")
@@ -44,11 +44,11 @@ class Call:
         self.inputs = inputs
         self.queued = False  # until it is launched or withdrawn
 
-    def __await__(self) -> Generator[Call, Any, Any]:
+    def __await__(self) -> Generator[StageCall, Any, Any]:
         return (yield self)
 
 
-class Repeat(Call):
+class Repeat(StageCall):
     """Steps a stage until the stage itself says stop. Its next input stays on the device, so it can run ahead."""
 
     __slots__ = ("in_flight", "results", "stopped")
@@ -75,13 +75,13 @@ class Task:
 
     __slots__ = ("ahead", "children", "depth", "done", "request", "result", "session", "waits_for", "work")
 
-    def __init__(self, session: Session, work: Work, parent: Task | None) -> None:
+    def __init__(self, session: SessionCore, work: Work, parent: Task | None) -> None:
         self.session = session
         self.work = work
         self.depth: int = parent.depth + 1 if parent else 0
         self.request: Request | None = parent.request if parent else None  # what it helps to answer
         self.ahead: Repeat | None = None  # its latest repeat, which may have a step queued while it waits elsewhere
-        self.waits_for: Call | Condition | Alarm | None = None
+        self.waits_for: StageCall | Condition | Alarm | None = None
         self.children: list[Task] = []
         self.done = False
         self.result: Any = None
@@ -92,7 +92,7 @@ class Task:
         """Unwinds it and its children. A step of theirs that is in flight is discarded when it lands."""
         self.done = True
         for call in (self.waits_for, self.ahead):
-            if isinstance(call, Call):
+            if isinstance(call, StageCall):
                 call.queued = False
         self.waits_for = self.ahead = None
         self.session.parked.pop(self, None)

@@ -8,14 +8,14 @@ from numpy import ndarray
 
 from antiphon.scheduler.limits import Pace
 from antiphon.scheduler.session import Kind
-from antiphon.scheduler.tasks import Call
+from antiphon.scheduler.tasks import StageCall
 
 NO_DEADLINE = 1e9  # added to the time of a call that is not live: those run after all live calls, oldest first
 
-_Lane = list[tuple[float, int, Call]]  # a heap, by due time and then by arrival
+_Lane = list[tuple[float, int, StageCall]]  # a heap, by due time and then by arrival
 
 
-def is_live_frame(call: Call) -> bool:
+def is_live_frame(call: StageCall) -> bool:
     session = call.task.session
     return session.live and session.kind is Kind.FRAME and not call.stage.prefill
 
@@ -31,14 +31,14 @@ class Waves:
         self._owed_since = -math.inf
         self._overtaken = False  # the present cohort has already waited for a newcomer
 
-    def add(self, call: Call, now: float) -> None:
+    def add(self, call: StageCall, now: float) -> None:
         stage, inputs = call.stage, call.inputs
         key = (stage, inputs[0].shape) if inputs and type(inputs[0]) is ndarray and not stage.packed else stage
         self._arrivals += 1
         call.queued = True
         heappush(self._lanes[key], (self._due(call, now), self._arrivals, call))
 
-    def take(self, now: float, only: object = None) -> list[Call]:
+    def take(self, now: float, only: object = None) -> list[StageCall]:
         """The next wave, most urgent first. With `only`, nothing unless that stage is next."""
         everyone = self._heads()
         heads = self._not_held(everyone, now)
@@ -65,7 +65,7 @@ class Waves:
             call.queued = False
         return wave
 
-    def _due(self, call: Call, now: float) -> float:
+    def _due(self, call: StageCall, now: float) -> float:
         session = call.task.session
         if not session.live:
             return now + NO_DEADLINE
@@ -78,14 +78,14 @@ class Waves:
             return max(now, session.deadline - self._pace.round_robin_seconds)
         return session.deadline
 
-    def _may_prefill(self, heads: dict[object, Call], now: float) -> bool:
+    def _may_prefill(self, heads: dict[object, StageCall], now: float) -> bool:
         """A frame is one step, so it can wait for several prefill waves. A cohort has too many for each to wait."""
         if now < self._owed_since + self._pace.prefill_seconds:
             cohort = any(head.stage.phase is not None and head.task.session.live for head in heads.values())
             return not cohort and all(is_live_frame(heads[key]) for key in self._owed)
         return not self._owed
 
-    def _not_held(self, heads: dict[object, Call], now: float) -> dict[object, Call]:
+    def _not_held(self, heads: dict[object, StageCall], now: float) -> dict[object, StageCall]:
         """Leaves one lane of each cohort: there is one for live calls, and one for the others."""
         free = {key: head for key, head in heads.items() if head.stage.phase is None}
         for live in (True, False):
@@ -94,7 +94,7 @@ class Waves:
                 free[key] = heads[key]
         return free
 
-    def _next_of(self, cohort: dict[object, Call], now: float) -> object:
+    def _next_of(self, cohort: dict[object, StageCall], now: float) -> object:
         """Its earliest phase, so that no call runs ahead. Calls at phase 0 wait, and become the next cohort.
 
         But one with nothing playing need not wait for calls that all have audio in hand. They wait for it, once.
@@ -103,7 +103,7 @@ class Waves:
         entry = 0 if silent == {0} and not self._overtaken else math.inf
         return min(cohort, key=lambda key: (cohort[key].stage.phase or entry, self._lanes[key][0]))
 
-    def _heads(self) -> dict[object, Call]:
+    def _heads(self) -> dict[object, StageCall]:
         """The most urgent call of each lane. Withdrawn calls are left in place until they come to the top."""
         for key, lane in list(self._lanes.items()):
             while lane and not lane[0][2].queued:

@@ -6,7 +6,7 @@ import numpy as np
 
 from antiphon.scheduler.events import Samples, Text
 from antiphon.scheduler.inputs import Piece, Request
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 FRAME_SECONDS = 0.08
 
@@ -15,8 +15,8 @@ STALL_SECONDS = 0.5
 MOST_SUPPLIED_FRAMES = 750
 
 
-class FrameCall(ABC):
-    def __init__(self, s: Session, output_rate: int) -> None:
+class FrameSession(ABC):
+    def __init__(self, s: SessionCore, output_rate: int) -> None:
         self._s, self._output_rate = s, output_rate
         self._frame_samples = round(s.input.rate * FRAME_SECONDS)
         self._partial: Samples = np.zeros(0, np.float32)

@@ -13,15 +13,15 @@ import torch
 
 from antiphon.model_defs.base.frame_session import FRAME_SECONDS
 from antiphon.model_defs.base.memory import Memory
-from antiphon.model_defs.base.notes import Detection
+from antiphon.model_defs.base.notes import TurnDetection
 from antiphon.model_defs.base.sampler import Sampling
 from antiphon.model_defs.base.stage import Stage
-from antiphon.model_defs.base.workload import Duty, Workload
+from antiphon.model_defs.base.workload import StageRate, Workload
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.inputs import Note
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.pages import PagePool, Prefix
-from antiphon.scheduler.session import Kind, Plan, Session
+from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 from antiphon.scheduler.tasks import Work
 
 
@@ -108,7 +108,7 @@ class Options:
     audio_top_k: int | None = None
     # Only the server gives these.
     read_aloud: bool = False  # the session is a speech model's, in this model's voice
-    detection: Detection | None = None
+    detection: TurnDetection | None = None
     report_listening: bool = False
     # Only benchmarks give this. The call takes and reads the pages of one this old, which hold nonsense.
     age_seconds: float = 0.0
@@ -143,13 +143,13 @@ class Model(ABC):
     def stages(self) -> list[Stage]: ...
 
     @abstractmethod
-    def plan(self, options: Options) -> Plan:
+    def plan(self, options: Options) -> SessionPlan:
         """Prepares one session, on the caller's thread. It may load a voice, and may refuse."""
 
     def workload(self) -> Workload:
         """By default a frame model's, whose every stage but prefill runs once a frame."""
         return Workload(
-            {stage: Duty(1 / FRAME_SECONDS) for stage in self.stages if stage.graphed and not stage.prefill}
+            {stage: StageRate(1 / FRAME_SECONDS) for stage in self.stages if stage.graphed and not stage.prefill}
         )
 
     def revise(self, options: Options) -> Note:
@@ -168,11 +168,13 @@ class Model(ABC):
     def _plan(
         self,
         options: Options,
-        converse: Callable[[Session], Work],
+        converse: Callable[[SessionCore], Work],
         pages: Mapping[PagePool, int],
         kept: Mapping[PagePool, tuple[Hashable, int]] | None = None,
-    ) -> Plan:
+    ) -> SessionPlan:
         """`kept` has the key and the length of each prompt that stays at the start of the session's pages for life."""
         live = options.live
         prefixes = {pool: Prefix(key, tokens, live) for pool, (key, tokens) in (kept or {}).items()}
-        return Plan(converse, self.kind, self.input_rate, pages, options.seed, live, options.max_seconds, prefixes)
+        return SessionPlan(
+            converse, self.kind, self.input_rate, pages, options.seed, live, options.max_seconds, prefixes
+        )

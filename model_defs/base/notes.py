@@ -6,8 +6,8 @@ from antiphon.scheduler.inputs import Note
 
 
 @dataclass(frozen=True)
-class Detection:
-    """How a live session finds the caller's turns. With one, it reports each `Edge`, and `Heard` after each stop."""
+class TurnDetection:
+    """How a live session finds the caller's turns. With one, it reports each `SpeechBoundary`, and `Heard` after each stop."""
 
     on: bool = True
     threshold: float = 0.5

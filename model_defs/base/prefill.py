@@ -11,7 +11,7 @@ from torch import Tensor
 from antiphon.model_defs.base.memory import Counts, PagedKV, Span
 from antiphon.model_defs.base.stage import PromptStage
 from antiphon.scheduler.pages import PAGE_TOKENS
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 EMBEDDING = -1  # in place of a token
 
@@ -44,7 +44,7 @@ class Prefill(PromptStage):
         self._backbone(x, kv.append(slots, counts))
         return slots
 
-    async def feed(self, s: Session, tokens: NDArray[np.int64], embeddings: NDArray[np.float32], kept: int) -> None:
+    async def feed(self, s: SessionCore, tokens: NDArray[np.int64], embeddings: NDArray[np.float32], kept: int) -> None:
         """Puts `tokens` [N, streams] after the `kept` that are in the pages. `embeddings` has a row per EMBEDDING."""
         s.pages[self._backbone.kv.pool].grow(kept + len(tokens))
         for start in range(0, len(tokens), self.chunk_tokens):

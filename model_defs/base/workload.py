@@ -9,7 +9,7 @@ from antiphon.model_defs.base.stage import Stage
 Script = Callable[..., Any]  # (slot, *one call's inputs) to that call's row of the stage's outputs
 
 
-class Duty(NamedTuple):
+class StageRate(NamedTuple):
     """How often a call that hears and speaks all the time needs a stage."""
 
     per_second: float
@@ -18,12 +18,12 @@ class Duty(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    duties: Mapping[Stage, Duty]  # of the graphed stages that recur
+    rates: Mapping[Stage, StageRate]  # of the graphed stages that recur
     scripts: Mapping[Stage, Script] = field(default_factory=dict)  # for stages whose outputs steer the coroutine
     full_seconds: float | None = None  # in which a call fills its context, if the model takes `Options.age_seconds`
 
 
-class Recital:
+class ScriptedTokens:
     """Scripts the tokens of an autoregressive loop: each slot gives its own in order, and stops at the last."""
 
     def __init__(self) -> None:

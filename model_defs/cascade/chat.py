@@ -12,7 +12,7 @@ from antiphon.model_defs.text.tokenizer import Message, stream_decoder
 from antiphon.scheduler.errors import ContextFull
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.inputs import Request
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 TOKEN_CHARACTERS = 8  # about twice the mean of English
 LEAST_TURN_TOKENS = 32  # what the instructions must leave free
@@ -28,7 +28,7 @@ class Exchange:
 
 
 @dataclass(frozen=True)
-class Brief:
+class SessionConfig:
     """What is settled when a session opens."""
 
     instructions: list[Message]
@@ -37,7 +37,7 @@ class Brief:
     sampling: Sampling
 
     @classmethod
-    def of(cls, thinker: Thinker, instructions: str, sampling: Sampling, turn_tokens: int | None) -> "Brief":
+    def of(cls, thinker: Thinker, instructions: str, sampling: Sampling, turn_tokens: int | None) -> "SessionConfig":
         system = [Message("system", instructions)] if instructions else []
         one, other = (thinker.format.encode([*system, Message("user", words)]) for words in ("a", "1"))
         if len(one) + LEAST_TURN_TOKENS > thinker.context_tokens:
@@ -52,20 +52,20 @@ class Brief:
 
 
 class Chat:
-    def __init__(self, s: Session, thinker: Thinker, brief: Brief) -> None:
+    def __init__(self, s: SessionCore, thinker: Thinker, config: SessionConfig) -> None:
         self.history: list[Exchange] = []
         self._s, self._thinker = s, thinker
         self._pages = s.pages[thinker.kv.pool]
         self._cached: list[int] = []
-        self.follow(brief)
+        self.follow(config)
 
-    def follow(self, brief: Brief) -> None:
+    def follow(self, config: SessionConfig) -> None:
         """From the next reply on. The pages keep as much of the old prompt as the new one begins with."""
-        thinker, self._brief = self._thinker, brief
-        self._settings = np.array(brief.sampling, np.float32)
-        frame = len(thinker.format.encode([*brief.instructions, Message("user", "")]))
-        self._cap = min(thinker.reply_tokens, (brief.context_tokens - frame) // 2)
-        self._room = brief.context_tokens - self._cap
+        thinker, self._config = self._thinker, config
+        self._settings = np.array(config.sampling, np.float32)
+        frame = len(thinker.format.encode([*config.instructions, Message("user", "")]))
+        self._cap = min(thinker.reply_tokens, (config.context_tokens - frame) // 2)
+        self._room = config.context_tokens - self._cap
         self._refill = frame + (self._room - frame) // 4
 
     def remember(self, words: str, reply: str) -> None:
@@ -77,7 +77,7 @@ class Chat:
 
     async def open(self) -> None:
         """Puts the instructions in the pages."""
-        opening = self._brief.opening
+        opening = self._config.opening
         if opening:
             await self._s.prompt(self._thinker.kv.pool, opening, len(opening), lambda: self._feed(opening, 1))
         self._cached = list(opening)
@@ -126,7 +126,7 @@ class Chat:
         return tokens
 
     def _encode(self) -> list[int]:
-        messages = list(self._brief.instructions)
+        messages = list(self._config.instructions)
         for exchange in self.history:
             unanswered = f"{messages.pop().content} " if messages and messages[-1].role == "user" else ""
             messages.append(Message("user", unanswered + exchange.words))

@@ -18,7 +18,7 @@ from antiphon.model_defs.networks import whisper
 from antiphon.model_defs.networks.whisper import FRAME_SAMPLES, FRAMES, RATE, WhisperConfig
 from antiphon.model_defs.text.tokenizer import byte_tokenizer, load_tokenizer
 from antiphon.scheduler.events import Samples
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 BASE = WhisperConfig(vocabulary=51_865, width=512, heads=8, encoder_layers=6, decoder_layers=6, mlp_width=2048)
 TINY = replace(BASE, vocabulary=261, width=32, heads=2, encoder_layers=1, decoder_layers=1, mlp_width=64, positions=16)
@@ -76,7 +76,7 @@ class Ear(Stage):
         logits, positions = self._decoder(slots, self._prompt.repeat(len(slots)))
         return self._sampler.choose(slots, logits, positions, self._first_mask)
 
-    async def transcribe(self, s: Session, samples: Samples) -> str:
+    async def transcribe(self, s: SessionCore, samples: Samples) -> str:
         """Up to 30 s. A short window is much cheaper, but can loop; then the whole window is used after all."""
         steps = math.ceil((len(samples) / FRAME_SAMPLES + PADDING_FRAMES) / WINDOW_STEP_FRAMES)
         frames = min(steps * WINDOW_STEP_FRAMES, FRAMES)
@@ -87,7 +87,7 @@ class Ear(Stage):
         text: str = self.tokenizer.decode(tokens)
         return text.strip()
 
-    async def _decode(self, s: Session, samples: Samples, frames: int, cap: int) -> list[int]:
+    async def _decode(self, s: SessionCore, samples: Samples, frames: int, cap: int) -> list[int]:
         text, audio = s.pages[self._decoder.text.pool], s.pages[self._decoder.audio.pool]
         text.grow(len(self._prompt) + cap)
         audio.grow(frames)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from antiphon.model_defs.base.notes import Aside, Detection, EndSpeech, Said
+from antiphon.model_defs.base.notes import Aside, EndSpeech, Said, TurnDetection
 from antiphon.model_defs.cascade.ear import Ear
 from antiphon.model_defs.networks.vad import BLOCK_FRAMES, FRAME_SAMPLES, VoiceActivity
-from antiphon.scheduler.events import Edge, Heard, Samples, SpeechStarted
+from antiphon.scheduler.events import Heard, Samples, SpeechBoundary, SpeechStarted
 from antiphon.scheduler.inputs import Note, Request
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 FRAME_SECONDS = 0.032
 # All in frames, so that they count input samples and never the clock.
@@ -29,10 +29,10 @@ TURN_CHARACTERS = 100_000  # only the end of a longer turn could be in the think
 
 
 @dataclass(frozen=True)
-class Retune(Note):
+class NewSettings(Note):
     """New settings. The listener takes its part, and hands the note on with the turns."""
 
-    detection: Detection | None
+    detection: TurnDetection | None
 
 
 class Turn(NamedTuple):
@@ -44,14 +44,14 @@ class Turn(NamedTuple):
 class Listener:
     """Speech and text enter by this one door. `turns` holds each until it has been answered."""
 
-    def __init__(self, s: Session, vad: VoiceActivity, ear: Ear, detection: Detection | None) -> None:
+    def __init__(self, s: SessionCore, vad: VoiceActivity, ear: Ear, detection: TurnDetection | None) -> None:
         self.turns: deque[Turn] = deque()
         self._s, self._vad, self._ear = s, vad, ear
         self._tune(detection)
         self._judged = 0  # samples
         self._unjudged: Samples = np.zeros(0, np.float32)
         self._frames: list[Samples] = []  # judged, and not yet transcribed
-        self._odds: list[float] = []
+        self._probabilities: list[float] = []
         self._voiced = self._quiet = 0  # the latest run of each
         self._speaking = False
         self._draft: str | None = None  # the transcript of `_frames` up to the present pause
@@ -77,13 +77,13 @@ class Listener:
                 await self._finish_speech(request)
                 await self._end_turn(request)
 
-    def _tune(self, detection: Detection | None) -> None:
+    def _tune(self, detection: TurnDetection | None) -> None:
         self._reports = detection is not None
-        self._detection = detection or Detection(on=self._s.live)
+        self._detection = detection or TurnDetection(on=self._s.live)
         self._pause = max(1, round(self._detection.silence_seconds / FRAME_SECONDS))
 
     async def _follow(self, request: Request, note: Note) -> None:
-        if isinstance(note, Retune):
+        if isinstance(note, NewSettings):
             self._tune(note.detection)
             await self._hand_on(Turn(request, "", note))
         elif isinstance(note, Said):
@@ -109,36 +109,38 @@ class Listener:
         samples, self._unjudged = np.split(self._unjudged, [frames * FRAME_SAMPLES])
         block = np.zeros((frames, FRAME_SAMPLES), np.float32)
         block.reshape(-1)[: len(samples)] = samples
-        odds = await self._s.call(self._vad, block)
+        probabilities = await self._s.call(self._vad, block)
         for index in range(-(-len(samples) // FRAME_SAMPLES)):
             self._judged += min(FRAME_SAMPLES, len(samples) - index * FRAME_SAMPLES)
-            await self._hear(request, block[index], float(odds[index]))
+            await self._hear(request, block[index], float(probabilities[index]))
 
-    async def _hear(self, request: Request, frame: Samples, odds: float) -> None:
+    async def _hear(self, request: Request, frame: Samples, probability: float) -> None:
         s, detection = self._s, self._detection
         self._frames.append(frame)
-        self._odds.append(odds)
+        self._probabilities.append(probability)
         threshold = detection.threshold * self._vad.trained
-        if odds > threshold * (0.7 if self._speaking else 1):  # easier to stay in speech than to enter it
+        if probabilities > threshold * (0.7 if self._speaking else 1):  # easier to stay in speech than to enter it
             self._voiced, self._quiet, self._draft = self._voiced + 1, 0, None
         else:
             self._voiced, self._quiet = 0, self._quiet + 1
         if not self._speaking:
-            del self._frames[: -MARGIN - ONSET], self._odds[: -MARGIN - ONSET]
+            del self._frames[: -MARGIN - ONSET], self._probabilities[: -MARGIN - ONSET]
             self._speaking = self._voiced >= ONSET
             if self._speaking and detection.on:
                 if detection.interrupt:
                     s.barge_in(request)
-                await s.emit(Edge(True, self._seconds(-len(self._frames))) if self._reports else SpeechStarted())
+                await s.emit(
+                    SpeechBoundary(True, self._seconds(-len(self._frames))) if self._reports else SpeechStarted()
+                )
         elif self._quiet >= (self._pause if detection.on else LONG_PAUSE):
             await self._end_speech()
             if detection.on and detection.respond:
                 await self._end_turn(s.input.split(request))
         elif len(self._frames) >= WINDOW:
-            calm = np.convolve(self._odds[-CUT_WITHIN:], np.ones(5), "valid")
+            calm = np.convolve(self._probabilities[-CUT_WITHIN:], np.ones(5), "valid")
             cut = len(self._frames) - 3 - int(calm[::-1].argmin())
             self._note(await self._transcribe(min(cut, self._speech_frames())))
-            del self._frames[:cut], self._odds[:cut]
+            del self._frames[:cut], self._probabilities[:cut]
             self._draft = "" if self._quiet >= len(self._frames) else None
         elif detection.on and self._quiet == PAUSE and self._draft is None:
             self._draft = await self._transcribe(len(self._frames))
@@ -151,11 +153,11 @@ class Listener:
     async def _end_speech(self) -> None:
         if self._speaking:
             if reports := self._reports and self._detection.on:
-                await self._s.emit(Edge(False, self._seconds(0)))
+                await self._s.emit(SpeechBoundary(False, self._seconds(0)))
             self._note(await self._transcribe(self._speech_frames()) if self._draft is None else self._draft)
             if reports:
                 await self._report()
-        self._frames, self._odds = [], []
+        self._frames, self._probabilities = [], []
         self._speaking, self._voiced, self._draft = False, 0, None
 
     def _seconds(self, frames_later: int) -> float:

@@ -13,9 +13,9 @@ from antiphon.model_defs.base.notes import Aside, EndSpeech, Said
 from antiphon.model_defs.base.sampler import Sampling
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import Workload
-from antiphon.model_defs.cascade.chat import Brief, Chat, Exchange
+from antiphon.model_defs.cascade.chat import Chat, Exchange, SessionConfig
 from antiphon.model_defs.cascade.ear import Ear
-from antiphon.model_defs.cascade.listener import Listener, Retune
+from antiphon.model_defs.cascade.listener import Listener, NewSettings
 from antiphon.model_defs.cascade.thinker import Thinker
 from antiphon.model_defs.cascade.workload import workload
 from antiphon.model_defs.loading.checkpoint import GENERATED
@@ -27,7 +27,7 @@ from antiphon.model_defs.text.phrases import Phrase, Phraser
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Reason, Text
 from antiphon.scheduler.pages import pages_for
-from antiphon.scheduler.session import Kind, Plan, Session
+from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
 PARTS = {"ear": "openai/whisper-base", "thinker": "HuggingFaceTB/SmolLM2-360M-Instruct", "voice": HUB_VOICES}
 INSTRUCTIONS = "You are a friendly voice assistant. Reply to the user with one short sentence of at most fifteen words."
@@ -38,12 +38,12 @@ log = logging.getLogger("antiphon")
 
 
 @dataclass(frozen=True)
-class _Revision(Retune):
-    brief: Brief
+class _Revision(NewSettings):
+    config: SessionConfig
     voice: Voice | None
 
     def __len__(self) -> int:
-        return 1 + len(self.brief.opening)
+        return 1 + len(self.config.opening)
 
 
 class Cascade(Model):
@@ -71,12 +71,12 @@ class Cascade(Model):
     def voice_names(self) -> list[str]:
         return self.voices.names
 
-    def plan(self, options: Options) -> Plan:
+    def plan(self, options: Options) -> SessionPlan:
         if options.read_aloud:
             plan = self._plan(options, partial(read_requests, self.voices.get(options.voice_name)), {})
             return replace(plan, kind=Kind.SPEECH)
         first = self.revise(options)
-        pages = {self.thinker.kv.pool: pages_for(first.brief.context_tokens), **self.ear.pages}
+        pages = {self.thinker.kv.pool: pages_for(first.config.context_tokens), **self.ear.pages}
         return self._plan(options, partial(self._converse, first), pages)
 
     def workload(self) -> Workload:
@@ -88,11 +88,11 @@ class Cascade(Model):
         if options.max_seconds is not None:
             turn_tokens = self.thinker.reply_tokens + math.ceil(options.max_seconds * CALL_TOKENS_PER_SECOND)
             turn_tokens += 2 * len((options.text or "").encode())  # the reply may take half of the context
-        brief = Brief.of(self.thinker, instructions, options.sampling(SAMPLING), turn_tokens)
-        return _Revision(options.detection, brief, self.voices.get(options.voice_name) if options.audio else None)
+        config = SessionConfig.of(self.thinker, instructions, options.sampling(SAMPLING), turn_tokens)
+        return _Revision(options.detection, config, self.voices.get(options.voice_name) if options.audio else None)
 
-    async def _converse(self, first: _Revision, s: Session) -> None:
-        listener, chat = Listener(s, self.vad, self.ear, first.detection), Chat(s, self.thinker, first.brief)
+    async def _converse(self, first: _Revision, s: SessionCore) -> None:
+        listener, chat = Listener(s, self.vad, self.ear, first.detection), Chat(s, self.thinker, first.config)
         voice = first.voice
         listening = s.spawn(listener.run())
         await chat.open()
@@ -100,7 +100,7 @@ class Cascade(Model):
             request, words, note = listener.turns[0]
             match note:
                 case _Revision():
-                    chat.follow(note.brief)
+                    chat.follow(note.config)
                     voice = note.voice
                 case Said():
                     chat.remember(words, note.text)
@@ -118,7 +118,7 @@ async def _say_nothing() -> Reason:
     return Reason.EMPTY
 
 
-async def _read_aside(s: Session, voice: Voice, text: str) -> Reason:
+async def _read_aside(s: SessionCore, voice: Voice, text: str) -> Reason:
     segments = iter([text])
 
     async def receive() -> str | None:
@@ -127,7 +127,7 @@ async def _read_aside(s: Session, voice: Voice, text: str) -> Reason:
     return await read_aloud(s, voice, receive)
 
 
-async def _type(s: Session, chat: Chat) -> Reason:
+async def _type(s: SessionCore, chat: Chat) -> Reason:
     async def deliver(text: str) -> None:
         chat.history[-1].reply.append((text, 0.0))
         await s.emit(Text(text))
@@ -135,7 +135,7 @@ async def _type(s: Session, chat: Chat) -> Reason:
     return await chat.write(deliver)
 
 
-async def _speak(s: Session, chat: Chat, voice: Voice) -> Reason:
+async def _speak(s: SessionCore, chat: Chat, voice: Voice) -> Reason:
     """The thinker writes on, and stays in its batch, while the voice speaks the phrases that are finished."""
     phraser, speaker = Phraser(eager=True, english=voice.english), Speaker(s, voice)
     phrases: deque[Phrase] = deque()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from antiphon.model_defs.base.stage import Stage
-from antiphon.model_defs.base.workload import Duty, Recital, Script, Workload
+from antiphon.model_defs.base.workload import Script, ScriptedTokens, StageRate, Workload
 from antiphon.model_defs.cascade.ear import Ear
 from antiphon.model_defs.cascade.thinker import Thinker
 from antiphon.model_defs.networks.vad import BLOCK_FRAMES, FRAME_SAMPLES, VoiceActivity
@@ -24,7 +24,7 @@ def _hear_any_sound(slot: int, frames: Samples) -> Samples:
 def workload(vad: VoiceActivity, ear: Ear, thinker: Thinker, voice: Voice) -> Workload:
     question = [*ear.tokenizer.encode(QUESTION, add_special_tokens=False).ids, ear.end]
     answer = [*thinker.format.tokenizer.encode(ANSWER, add_special_tokens=False).ids, min(thinker.stops)]
-    heard, written, speaking = Recital(), Recital(), voice_workload(voice)
+    heard, written, speaking = ScriptedTokens(), ScriptedTokens(), voice_workload(voice)
     scripts: dict[Stage, Script] = {
         vad: _hear_any_sound,
         ear: lambda slot, *_: heard.begin(slot, question),
@@ -32,6 +32,6 @@ def workload(vad: VoiceActivity, ear: Ear, thinker: Thinker, voice: Voice) -> Wo
         thinker: lambda slot, *_: written.begin(slot, answer),
         thinker.step: written.step,
     }
-    blocks, tokens = Duty(RATE / FRAME_SAMPLES / BLOCK_FRAMES[0]), Duty(TOKENS_PER_SECOND)
-    duties = {vad: blocks, ear.step: tokens, thinker.step: tokens, **speaking.duties}
-    return Workload(duties, {**scripts, **speaking.scripts})
+    blocks, tokens = StageRate(RATE / FRAME_SAMPLES / BLOCK_FRAMES[0]), StageRate(TOKENS_PER_SECOND)
+    rates = {vad: blocks, ear.step: tokens, thinker.step: tokens, **speaking.rates}
+    return Workload(rates, {**scripts, **speaking.scripts})

@@ -13,7 +13,7 @@ from antiphon.model_defs.base.model import Model, Options, Setup
 from antiphon.model_defs.base.prefill import Prefill
 from antiphon.model_defs.base.sampler import Sampling
 from antiphon.model_defs.base.stage import Stage
-from antiphon.model_defs.base.workload import Duty, Workload
+from antiphon.model_defs.base.workload import StageRate, Workload
 from antiphon.model_defs.easymagpie.codec import CHUNK_SIZES, Codec
 from antiphon.model_defs.easymagpie.config import LIKELY, TINY, Config
 from antiphon.model_defs.easymagpie.reading import LONGEST_UTTERANCE, Parts, Reading
@@ -25,7 +25,7 @@ from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
 from antiphon.model_defs.text.tokenizer import byte_tokenizer, load_tokenizer, plain_tokenizer
 from antiphon.scheduler.errors import ContextFull, WeightsError
 from antiphon.scheduler.pages import pages_for
-from antiphon.scheduler.session import Kind, Plan, Session
+from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
 SAMPLING = Sampling(temperature=0.7, top_k=80)
 CHUNK_FRAMES = 8
@@ -78,7 +78,7 @@ class EasyMagpie(Model):
     def voice_names(self) -> list[str]:
         return self.voices.names
 
-    def plan(self, options: Options) -> Plan:
+    def plan(self, options: Options) -> SessionPlan:
         c, voice, context = self.parts.config, self.voices.get(options.voice_name), self._context
         if (least := len(voice.tokens) + LONGEST_UTTERANCE) > context:
             raise ContextFull(f"this voice needs a context of {least}, and it has {context} (limit: context_tokens)")
@@ -97,10 +97,10 @@ class EasyMagpie(Model):
             return np.zeros(c.phonemes.stack, np.int64), np.full(c.columns, c.audio_eos if may_end else 0)
 
         frames = codec.rate / codec.hop
-        chunks = Duty(frames / CHUNK_FRAMES, CHUNK_SIZES.index(CHUNK_FRAMES))
-        return Workload({talker.lead: Duty(0), talker: Duty(frames / c.stack), codec: chunks}, {talker: step})
+        chunks = StageRate(frames / CHUNK_FRAMES, CHUNK_SIZES.index(CHUNK_FRAMES))
+        return Workload({talker.lead: StageRate(0), talker: StageRate(frames / c.stack), codec: chunks}, {talker: step})
 
-    async def _converse(self, voice: Voice, settings: NDArray[np.float32], cadence: int, s: Session) -> None:
+    async def _converse(self, voice: Voice, settings: NDArray[np.float32], cadence: int, s: SessionCore) -> None:
         while request := await s.request():
             await s.respond(request, Reading(s, self.parts, Words(self._plain), voice, settings, cadence).run(request))
             s.pages[self.parts.talker.lead.backbone.kv.pool].trim(0)

@@ -16,7 +16,7 @@ from antiphon.model_defs.easymagpie.voices import Voice
 from antiphon.model_defs.easymagpie.words import MOST_CHARACTERS, Word, Words
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.inputs import Request
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 RAMP_FRAMES = (2, 4)
 # Text runs far ahead of its speech, and the model was trained on short utterances, so a long request is several.
@@ -36,7 +36,7 @@ class Parts:
 
 class Reading:
     def __init__(
-        self, s: Session, parts: Parts, words: Words, voice: Voice, settings: NDArray[np.float32], cadence: int
+        self, s: SessionCore, parts: Parts, words: Words, voice: Voice, settings: NDArray[np.float32], cadence: int
     ) -> None:
         self._s, self._parts, self._words, self._voice, self._settings = s, parts, words, voice, settings
         self._chunks: Iterator[int] = chain((min(size, cadence) for size in RAMP_FRAMES), repeat(cadence))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from antiphon.model_defs.base.frame_session import FrameCall
+from antiphon.model_defs.base.frame_session import FrameSession
 from antiphon.model_defs.base.model import Model, Options, Setup
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES, RATE, Mimi
@@ -14,7 +14,7 @@ from antiphon.model_defs.codecs.mimi.layouts import either_layout
 from antiphon.model_defs.loading.checkpoint import reading
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Samples
-from antiphon.scheduler.session import Kind, Plan, Session
+from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
 HUB = "kyutai/mimi"
 
@@ -38,10 +38,10 @@ class Tick(Stage):
         return self._mimi.decode(slots, self._mimi.encode(slots, samples))
 
 
-class Call(FrameCall):
+class Call(FrameSession):
     """The codec holds nothing back, so a stalled caller needs no silence, and the last frame needs none after it."""
 
-    def __init__(self, s: Session, tick: Tick) -> None:
+    def __init__(self, s: SessionCore, tick: Tick) -> None:
         super().__init__(s, RATE)
         self._tick = tick
 
@@ -75,5 +75,5 @@ class Loopback(Model):
     def stages(self) -> list[Stage]:
         return [self.tick]
 
-    def plan(self, options: Options) -> Plan:
+    def plan(self, options: Options) -> SessionPlan:
         return self._plan(options, lambda s: Call(s, self.tick).run(), {})

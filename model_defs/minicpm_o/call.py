@@ -7,11 +7,11 @@ from antiphon.model_defs.base.model import Options
 from antiphon.model_defs.minicpm_o.context import Context
 from antiphon.model_defs.minicpm_o.ear import UNIT_SAMPLES
 from antiphon.model_defs.minicpm_o.feed import Feed, Mark, Second
-from antiphon.model_defs.minicpm_o.reply import Mouth, Reply
+from antiphon.model_defs.minicpm_o.reply import Reply, SpeechStages
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
 from antiphon.scheduler.events import Listened, Reason
 from antiphon.scheduler.inputs import Request
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 SPEECH_RMS = 0.003
 PATIENCE_UNITS = 5  # of silence after a commit, in which speech may still get an answer
@@ -24,10 +24,16 @@ _SILENCE = Second(np.zeros(UNIT_SAMPLES, np.float32))
 
 class Call:
     def __init__(
-        self, s: Session, context: Context, feed: Feed, vocabulary: Vocabulary, mouth: Mouth | None, cap: int | None
+        self,
+        s: SessionCore,
+        context: Context,
+        feed: Feed,
+        vocabulary: Vocabulary,
+        speech: SpeechStages | None,
+        cap: int | None,
     ) -> None:
         self._s, self._context, self._feed = s, context, feed
-        self._vocabulary, self._mouth, self._cap = vocabulary, mouth, cap
+        self._vocabulary, self._speech, self._cap = vocabulary, speech, cap
         self._feeding = s.spawn(feed.run())
         self._cues = Cue(0)  # for the next unit
         self._forced = 0  # units that are still to be listened through
@@ -84,7 +90,7 @@ class Call:
 
     async def _speak(self, request: Request, tokens: list[int], characters: int = 0) -> None:
         s, generated = self._s, self._s.output.generated_seconds
-        reply = Reply(s, self._vocabulary, self._mouth, self._cap or REPLY_TOKENS + characters)
+        reply = Reply(s, self._vocabulary, self._speech, self._cap or REPLY_TOKENS + characters)
         self._spoken_to, reply.unit = False, tokens
         responding = s.spawn(s.respond(request, reply.deliver()))
         second = _SILENCE
@@ -96,7 +102,7 @@ class Call:
                 await self._await_second(request, s.deadline - LEAD_SECONDS if playing else due)
             if reply.over or request.cancelled:
                 break
-            if (second := self._second(hurry=bool(self._mouth))).hushed:
+            if (second := self._second(hurry=bool(self._speech))).hushed:
                 s.drop(request)
                 break
             self._cues |= Cue.CLOSE if reply.overdue else 0

@@ -13,7 +13,7 @@ from antiphon.model_defs.minicpm_o.ear import UNIT_EMBEDDINGS, UNIT_FRAMES, Ear
 from antiphon.model_defs.minicpm_o.thinker import HEAD_TOKENS, Thinker
 from antiphon.scheduler.errors import ContextFull
 from antiphon.scheduler.events import Samples
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 LONGEST_UNIT = UNIT_EMBEDDINGS + UNIT_TOKENS + 2  # with <unit> and </unit>
 LEAST_WINDOW = 3 * LONGEST_UNIT
@@ -50,7 +50,7 @@ class _Entry(NamedTuple):
 
 
 class Context:
-    def __init__(self, s: Session, ear: Ear, thinker: Thinker, prompt: Prompt) -> None:
+    def __init__(self, s: SessionCore, ear: Ear, thinker: Thinker, prompt: Prompt) -> None:
         self.answering = False  # the latest written turn, which the window keeps meanwhile
         self._s, self._ear, self._thinker, self._prompt = s, ear, thinker, prompt
         self._pages = s.pages[thinker.kv.pool]

@@ -11,7 +11,7 @@ from antiphon.model_defs.minicpm_o.ear import UNIT_SAMPLES
 from antiphon.scheduler.errors import ContextFull
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.inputs import Request
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 LIVE_MARKS_AHEAD = 256
 TOKEN_CHARACTERS = 12  # text with more than this for each token of the context is refused without being tokenised
@@ -34,7 +34,7 @@ class Mark:
 class Feed:
     """All of `marks` come before `second`. Without a clock, nothing is read past a mark until it has been answered."""
 
-    def __init__(self, s: Session, context_tokens: int) -> None:
+    def __init__(self, s: SessionCore, context_tokens: int) -> None:
         self.marks: deque[Mark] = deque()
         self.second: tuple[Request, Second] | None = None
         self._s = s

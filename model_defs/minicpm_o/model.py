@@ -24,7 +24,7 @@ from antiphon.model_defs.minicpm_o.config import RANDOM, TINY, Config
 from antiphon.model_defs.minicpm_o.context import LEAST_WINDOW, LONGEST_UNIT, Context, Prompt
 from antiphon.model_defs.minicpm_o.ear import CACHED_UNITS, UNIT_FRAMES, Ear
 from antiphon.model_defs.minicpm_o.feed import TOKEN_CHARACTERS, Feed, check_length
-from antiphon.model_defs.minicpm_o.reply import Mouth
+from antiphon.model_defs.minicpm_o.reply import SpeechStages
 from antiphon.model_defs.minicpm_o.talker import Talker
 from antiphon.model_defs.minicpm_o.thinker import Thinker
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
@@ -32,7 +32,7 @@ from antiphon.model_defs.minicpm_o.voices import Voice, Voices
 from antiphon.model_defs.minicpm_o.workload import workload
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.pages import pages_for
-from antiphon.scheduler.session import Kind, Plan, Session
+from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
 HUB = "openbmb/MiniCPM-o-4_5"
 INSTRUCTIONS = "Streaming Omni Conversation."  # what it was trained with
@@ -93,7 +93,7 @@ class MiniCpmO(Model):
         thinking = [thinker.read, self.ear, thinker, thinker.step, thinker.slide]
         return [*thinking, talker, talker.step, talker.restart, *timbre.stages, *self.codec.stages]
 
-    def plan(self, options: Options) -> Plan:
+    def plan(self, options: Options) -> SessionPlan:
         voice = self._own_voice if options.audio else None
         if isinstance(options.voice, Clip):
             voice = self.voices.get(options.voice, aloud=options.audio)
@@ -124,7 +124,9 @@ class MiniCpmO(Model):
         needed = len(tokens) + max(seeded, TEXT_TOKENS) + LEAST_WINDOW + math.ceil(options.max_seconds) * LONGEST_UNIT
         return replace(prompt, context_tokens=min(most, needed))
 
-    async def _converse(self, options: Options, prompt: Prompt, voice: Voice | None, s: Session) -> None:
-        mouth = Mouth(self.talker, self.codec, voice.timbre) if options.audio and voice and voice.timbre else None
+    async def _converse(self, options: Options, prompt: Prompt, voice: Voice | None, s: SessionCore) -> None:
+        speech = (
+            SpeechStages(self.talker, self.codec, voice.timbre) if options.audio and voice and voice.timbre else None
+        )
         context, feed = Context(s, self.ear, self.thinker, prompt), Feed(s, prompt.context_tokens)
-        await Call(s, context, feed, self.thinker.vocabulary, mouth, self._cap).run(options)
+        await Call(s, context, feed, self.thinker.vocabulary, speech, self._cap).run(options)

@@ -7,12 +7,12 @@ from antiphon.model_defs.minicpm_o.talker import Speech, Talker
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
 from antiphon.model_defs.text.tokenizer import stream_decoder
 from antiphon.scheduler.events import Reason, Text
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 WORDLESS_UNITS = 8  # in a row, after which a turn is closed
 
 
-class Mouth(NamedTuple):
+class SpeechStages(NamedTuple):
     talker: Talker
     codec: Token2wav
     timbre: Timbre
@@ -23,12 +23,12 @@ class Reply:
     never catches the thinker in the middle of a unit.
     """
 
-    def __init__(self, s: Session, vocabulary: Vocabulary, mouth: Mouth | None, cap: int) -> None:
+    def __init__(self, s: SessionCore, vocabulary: Vocabulary, speech: SpeechStages | None, cap: int) -> None:
         self.unit: list[int] | None = None
         self.over = False
         self._s, self._vocabulary = s, vocabulary
         self._decode = stream_decoder(vocabulary.tokenizer)
-        self._voice = (Speech(s, mouth.talker), Utterance(s, mouth.codec, mouth.timbre)) if mouth else None
+        self._voice = (Speech(s, speech.talker), Utterance(s, speech.codec, speech.timbre)) if speech else None
         self._remaining = cap  # tokens
         self._wordless = 0
         self.worded = False

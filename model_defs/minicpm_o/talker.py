@@ -18,7 +18,7 @@ from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.minicpm_o.config import Config
 from antiphon.model_defs.networks.llama import Llama
 from antiphon.scheduler.pages import SCRATCH
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 UNIT_CODES = 25
 CONDITION_ROWS = UNIT_TOKENS  # every token but the terminator, and audio BOS
@@ -130,7 +130,7 @@ class _Restart(Stage):
 class Speech:
     """The talker's side of one turn."""
 
-    def __init__(self, s: Session, talker: Talker) -> None:
+    def __init__(self, s: SessionCore, talker: Talker) -> None:
         self._s, self._talker = s, talker
         self._pages = s.pages[talker.kv.pool]
         self._latest = range(0)  # the positions of the last unit

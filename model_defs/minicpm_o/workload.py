@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from antiphon.kernels.duplex_policy import Cue
-from antiphon.model_defs.base.workload import Duty, Recital, Script, Workload
+from antiphon.model_defs.base.workload import Script, ScriptedTokens, StageRate, Workload
 from antiphon.model_defs.codecs.token2wav.codec import Token2wav
 from antiphon.model_defs.codecs.token2wav.config import FRAMES_PER_CODE, LOOKAHEAD_CODES, MELS
 from antiphon.model_defs.codecs.token2wav.excitation import FRAME_SAMPLES
@@ -25,7 +25,7 @@ PROMPT_TOKENS = 512  # room for the instructions, the voice and the questions
 
 def workload(ear: Ear, thinker: Thinker, talker: Talker, codec: Token2wav) -> Workload:
     c, word = thinker.vocabulary.controls, thinker.vocabulary.tokenizer.token_to_id("a")
-    dice, units_left, thoughts, codes = random.Random(0), Counter[int](), Recital(), Recital()
+    dice, units_left, thoughts, codes = random.Random(0), Counter[int](), ScriptedTokens(), ScriptedTokens()
 
     def think(slot: int, head: object, kept: int, cues: int, settings: object) -> tuple[int, bool]:
         if cues & Cue.TEXT:
@@ -44,10 +44,10 @@ def workload(ear: Ear, thinker: Thinker, talker: Talker, codec: Token2wav) -> Wo
         codec.flow: _flow,
         codec.vocoder: _vocoder,
     }
-    duties = {ear: 1, thinker: 1, thinker.step: SPOKEN_UNIT_TOKENS - 1, talker: 1, talker.step: UNIT_CODES}
-    duties |= {codec.flow: 1, codec.vocoder: 1}
+    rates = {ear: 1, thinker: 1, thinker.step: SPOKEN_UNIT_TOKENS - 1, talker: 1, talker.step: UNIT_CODES}
+    rates |= {codec.flow: 1, codec.vocoder: 1}
     full_seconds = (thinker.context_tokens - PROMPT_TOKENS - LEAST_WINDOW) // LONGEST_UNIT
-    return Workload({stage: Duty(rate) for stage, rate in duties.items()}, scripts, full_seconds)
+    return Workload({stage: StageRate(rate) for stage, rate in rates.items()}, scripts, full_seconds)
 
 
 def _flow(slot: int, codes: NDArray[np.int64], known: int, final: bool) -> tuple[NDArray[np.float32], int]:

@@ -19,7 +19,7 @@ from antiphon.model_defs.base.workload import Workload
 from antiphon.model_defs.codecs.mimi.codec import RATE, Mimi
 from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
 from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
-from antiphon.model_defs.moshi.call import Brief, Call
+from antiphon.model_defs.moshi.call import Call, SessionConfig
 from antiphon.model_defs.moshi.config import CODEBOOKS, RELEASED, STREAMS, TINY, Config
 from antiphon.model_defs.moshi.networks import Depth, Temporal
 from antiphon.model_defs.moshi.pieces import Pieces
@@ -28,7 +28,7 @@ from antiphon.model_defs.moshi.tick import Tick
 from antiphon.model_defs.moshi.voices import Voices
 from antiphon.scheduler.errors import ContextFull, Unsupported, WeightsError
 from antiphon.scheduler.pages import PAGE_TOKENS, pages_for
-from antiphon.scheduler.session import Kind, Plan, Session
+from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
 TEXT_SAMPLING = Sampling(temperature=0.7, top_k=25)
 AUDIO_SAMPLING = Sampling(temperature=0.8, top_k=250)
@@ -80,7 +80,7 @@ class Moshi(Model):
     def stages(self) -> list[Stage]:
         return [self.tick]
 
-    def plan(self, options: Options) -> Plan:
+    def plan(self, options: Options) -> SessionPlan:
         rows, embeddings, key = self._prompt(options)
         if len(rows) + 2 * PAGE_TOKENS > self.window:
             raise ContextFull(
@@ -93,10 +93,10 @@ class Moshi(Model):
         if options.max_seconds is not None:  # the frame that passes it ends the session
             pages = min(pages, pages_for(len(rows) + math.ceil(options.max_seconds / FRAME_SECONDS)))
         age = round(options.age_seconds / FRAME_SECONDS)
-        brief = Brief(rows, embeddings, key, self.window, options.pin_prompt, settings, age)
+        config = SessionConfig(rows, embeddings, key, self.window, options.pin_prompt, settings, age)
         stays = key is not None and (options.pin_prompt or pages < self.kv.session_pages)  # or the window drops it
         kept = {self.kv.pool: (key, len(rows) - 2)} if stays else None
-        return self._plan(options, partial(self._converse, brief), {self.kv.pool: pages}, kept)
+        return self._plan(options, partial(self._converse, config), {self.kv.pool: pages}, kept)
 
     def workload(self) -> Workload:
         return replace(super().workload(), full_seconds=round(self.window * FRAME_SECONDS))
@@ -104,8 +104,8 @@ class Moshi(Model):
     def _prompt(self, options: Options) -> _Prompt:
         return bare_rows(self.config.temporal.vocabulary - 1), np.zeros((0, 0), np.float32), None
 
-    async def _converse(self, brief: Brief, s: Session) -> None:
-        await Call(s, self.prefill, self.tick, self.pieces.decoder(), brief).run()
+    async def _converse(self, config: SessionConfig, s: SessionCore) -> None:
+        await Call(s, self.prefill, self.tick, self.pieces.decoder(), config).run()
 
 
 class PersonaPlex(Moshi):

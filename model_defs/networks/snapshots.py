@@ -8,7 +8,7 @@ from torch import Tensor
 
 from antiphon.model_defs.base.stage import Stage
 from antiphon.scheduler.pages import PagePool
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 SNAPSHOTS = 4  # each is as large as a session's state
 
@@ -34,13 +34,13 @@ class Snapshots(Stage):
             state[targets] = state[sources]
         return slots
 
-    async def begin(self, s: Session, key: Hashable, tokens: int, read: Callable[[], Awaitable[None]]) -> None:
+    async def begin(self, s: SessionCore, key: Hashable, tokens: int, read: Callable[[], Awaitable[None]]) -> None:
         """Starts the session's sequence afresh from a prompt of `tokens`. Unless it is at hand, `read` computes it."""
         s.pages[self._pool].trim(0)
-        await s.in_turn((self, key), lambda: self._restore_or_read(s, key, tokens, read))
+        await s.locked((self, key), lambda: self._restore_or_read(s, key, tokens, read))
 
     async def _restore_or_read(
-        self, s: Session, key: Hashable, tokens: int, read: Callable[[], Awaitable[None]]
+        self, s: SessionCore, key: Hashable, tokens: int, read: Callable[[], Awaitable[None]]
     ) -> None:
         pages, row = s.pages[self._pool], self._row_of(key)
         if row and pages.adopt(key):
@@ -55,7 +55,7 @@ class Snapshots(Stage):
     def _row_of(self, key: Hashable) -> int | None:
         return next((row for row, held in self._keys.items() if held == key), None)
 
-    async def _copy(self, s: Session, row: int, key: Hashable, source: int, target: int) -> None:
+    async def _copy(self, s: SessionCore, row: int, key: Hashable, source: int, target: int) -> None:
         self._busy[row] += 1
         try:
             await s.call(self, source, target)

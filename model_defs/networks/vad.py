@@ -69,8 +69,8 @@ class VoiceActivity(Stage):
             hidden = show * cell.tanh()
             states.append(hidden)
         self._hidden[slots], self._cell[slots] = hidden, cell
-        odds = F.linear(torch.stack(states, 1).relu_(), *self._final)[..., 0].sigmoid()
-        return odds * (audio.abs().amax(2) > _SILENT_PEAK)
+        probabilities = F.linear(torch.stack(states, 1).relu_(), *self._final)[..., 0].sigmoid()
+        return probabilities * (audio.abs().amax(2) > _SILENT_PEAK)
 
 
 def _dense(weight: Tensor, bias: Tensor, stride: int, steps: int) -> tuple[Tensor, Tensor]:

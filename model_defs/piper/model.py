@@ -7,14 +7,14 @@ import numpy as np
 
 from antiphon.model_defs.base.model import Model, Options, Setup
 from antiphon.model_defs.base.stage import Stage
-from antiphon.model_defs.base.workload import Duty, Workload
+from antiphon.model_defs.base.workload import StageRate, Workload
 from antiphon.model_defs.piper.catalog import HUB_VOICES, Catalog
 from antiphon.model_defs.piper.voice import Speaker, Voice
 from antiphon.model_defs.text.phrases import Phrase, Phraser
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.inputs import Piece
-from antiphon.scheduler.session import Kind, Plan, Session
+from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
 FEED_CHARACTERS = 64  # a long segment is read as it is spoken, so that the first audio does not wait for its end
 LETTERS_PER_SECOND = 15
@@ -40,7 +40,7 @@ class Piper(Model):
     def voice_names(self) -> list[str]:
         return self.voices.names
 
-    def plan(self, options: Options) -> Plan:
+    def plan(self, options: Options) -> SessionPlan:
         return self._plan(options, partial(read_requests, self.voices.get(options.voice_name)), {})
 
     def workload(self) -> Workload:
@@ -56,15 +56,15 @@ def voice_workload(voice: Voice) -> Workload:
         prior = np.zeros((len(ids), 2 * voice.config.width), np.float32)
         return prior, np.full(len(ids), round(frames / LETTERS_PER_SECOND))
 
-    return Workload({vocoder: Duty(frames / vocoder.chunk_frames[-1], -1)}, {voice.text: encode})
+    return Workload({vocoder: StageRate(frames / vocoder.chunk_frames[-1], -1)}, {voice.text: encode})
 
 
-async def read_requests(voice: Voice, s: Session) -> None:
+async def read_requests(voice: Voice, s: SessionCore) -> None:
     while request := await s.request():
         await s.respond(request, read_aloud(s, voice, partial(s.receive, request)))
 
 
-async def read_aloud(s: Session, voice: Voice, receive: Callable[[], Awaitable[Piece | None]]) -> Reason:
+async def read_aloud(s: SessionCore, voice: Voice, receive: Callable[[], Awaitable[Piece | None]]) -> Reason:
     phraser, speaker = Phraser(english=voice.english), Speaker(s, voice)
 
     async def say(phrases: list[Phrase]) -> None:

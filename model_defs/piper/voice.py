@@ -14,7 +14,7 @@ from antiphon.model_defs.piper.phonemes import phoneme_ids
 from antiphon.model_defs.piper.text_encoder import TextEncoder
 from antiphon.model_defs.piper.vocoder import Vocoder
 from antiphon.scheduler.events import Samples
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 RAMP_FRAMES = (32, 32, 64)  # a response's first chunks are short, so that it starts sooner
 FLOW_FRAMES = 512  # the most in one call, which bounds how long it keeps other sessions waiting
@@ -43,7 +43,7 @@ class Utterance:
 class Speaker:
     """Speaks one response. Its noise and its ramp run on from phrase to phrase, wherever the text was cut."""
 
-    def __init__(self, s: Session, voice: Voice) -> None:
+    def __init__(self, s: SessionCore, voice: Voice) -> None:
         self._s, self._voice = s, voice
         self._sentences = 0
         self._chunks = 0

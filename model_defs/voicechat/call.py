@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from antiphon.model_defs.base.frame_session import FrameCall
+from antiphon.model_defs.base.frame_session import FrameSession
 from antiphon.model_defs.base.prefill import Prefill
 from antiphon.model_defs.text.tokenizer import stream_decoder
 from antiphon.model_defs.voicechat.talker import PROMPT_ROWS
 from antiphon.model_defs.voicechat.tick import Tick
 from antiphon.model_defs.voicechat.tools import ToolChannel
 from antiphon.scheduler.events import Samples
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 MOST_CALL_TOKENS = 750  # a minute of them, with PAD: a call that is still open then is dropped
 VOICE_KEY = "voice"  # of the talker's prompt, which is the same in every session
@@ -39,8 +39,8 @@ class Parts:
     marks: Marks
 
 
-class Call(FrameCall):
-    def __init__(self, s: Session, parts: Parts, prompt: tuple[int, ...], tools: set[str], age_frames: int) -> None:
+class Call(FrameSession):
+    def __init__(self, s: SessionCore, parts: Parts, prompt: tuple[int, ...], tools: set[str], age_frames: int) -> None:
         super().__init__(s, parts.tick.codec.rate)
         self._parts, self._prompt = parts, prompt
         self._decode, self._tools = stream_decoder(parts.tokenizer), ToolChannel(tools) if tools else None

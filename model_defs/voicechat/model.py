@@ -24,7 +24,7 @@ from antiphon.model_defs.voicechat.tick import Tick
 from antiphon.model_defs.voicechat.tools import parse_tools, with_tools
 from antiphon.scheduler.errors import ContextFull, Unsupported, WeightsError
 from antiphon.scheduler.pages import pages_for
-from antiphon.scheduler.session import Kind, Plan, Session
+from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
 HUB = "nvidia/NVIDIA-NemotronLabs-VoiceChat-11B"
 INSTRUCTIONS = "You are NVIDIA Voice Chat, an AI voice assistant. Speak as in conversation, and do not repeat yourself."
@@ -80,7 +80,7 @@ class VoiceChat(Model):
         tick = self.parts.tick
         return [self.parts.prefill, tick.thinker.backbone.snapshots, tick.talker.prompt, tick]
 
-    def plan(self, options: Options) -> Plan:
+    def plan(self, options: Options) -> SessionPlan:
         parts, tools = self.parts, parse_tools(options.tools)
         text = with_tools(INSTRUCTIONS if options.instructions is None else options.instructions.strip(), tools)
         prompt = (parts.marks.bos, *parts.plain.encode(text, add_special_tokens=False).ids, parts.marks.eos)
@@ -102,7 +102,7 @@ class VoiceChat(Model):
     def workload(self) -> Workload:
         return replace(super().workload(), full_seconds=int((self._context - _SPARE_TOKENS) * FRAME_SECONDS))
 
-    async def _converse(self, prompt: tuple[int, ...], tools: set[str], age_frames: int, s: Session) -> None:
+    async def _converse(self, prompt: tuple[int, ...], tools: set[str], age_frames: int, s: SessionCore) -> None:
         await Call(s, self.parts, prompt, tools, age_frames).run()
 
 

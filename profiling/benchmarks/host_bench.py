@@ -19,7 +19,7 @@ from antiphon.profiling.tables import Row
 from antiphon.scheduler.events import Audio
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.scheduler import Scheduler
-from antiphon.scheduler.session import Kind, Plan, Session
+from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
 SESSIONS = (256, 512, 1280, 2560)  # whole waves, so that a tick steps each session exactly once
 TARGET_MS = 1.5  # per 256 sessions
@@ -76,14 +76,14 @@ def _range_seconds(ticks: int = 10_000) -> float:
 def _tick_times(sessions: int, ticks: int) -> list[float]:
     stage, cpu = _Empty(), torch.device("cpu")
 
-    async def converse(s: Session) -> None:
+    async def converse(s: SessionCore) -> None:
         token = 0
         while True:
             token = await s.call(stage, token)
             await s.speak(_FRAME, 24_000)
 
     engine = Engine(Scheduler(Limits(sessions=sessions)), Runner(cpu, None), Memory(sessions, cpu))
-    calls = [engine.open(Plan(converse, Kind.SPEECH, live=True), lambda: None) for _ in range(sessions)]
+    calls = [engine.open(SessionPlan(converse, Kind.SPEECH, live=True), lambda: None) for _ in range(sessions)]
     times = []
     for _ in range(ticks + 1):
         started = time.perf_counter()

@@ -19,7 +19,7 @@ from websockets.uri import parse_uri
 
 from antiphon.api.runtime import Runtime
 from antiphon.engine.process import short_collections
-from antiphon.model_defs.base.frame_session import FRAME_SECONDS, FrameCall
+from antiphon.model_defs.base.frame_session import FRAME_SECONDS, FrameSession
 from antiphon.model_defs.base.model import Model, Options, Setup
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.registry import MODELS
@@ -28,7 +28,7 @@ from antiphon.profiling.load.served import served
 from antiphon.profiling.tables import Row
 from antiphon.scheduler.events import Audio, Samples
 from antiphon.scheduler.limits import Limits
-from antiphon.scheduler.session import Kind, Plan, Session
+from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 from antiphon.server.config import Config
 from antiphon.server.main import serve
 from antiphon.server.worker.channel import fastest_loop
@@ -53,10 +53,10 @@ class _Nothing(Stage):
         return slots
 
 
-class _Echo(FrameCall):
+class _Echo(FrameSession):
     _busy = False
 
-    def __init__(self, s: Session, stage: Stage) -> None:
+    def __init__(self, s: SessionCore, stage: Stage) -> None:
         super().__init__(s, _RATE)
         self._stage = stage
 
@@ -78,7 +78,7 @@ class _Empty(Model):
     def stages(self) -> list[Stage]:
         return [self._stage]
 
-    def plan(self, options: Options) -> Plan:
+    def plan(self, options: Options) -> SessionPlan:
         return self._plan(options, lambda s: _Echo(s, self._stage)._converse(), {})
 
 

@@ -8,7 +8,7 @@ from antiphon.profiling.costs.memory_bound import FullSize
 from antiphon.profiling.costs.simulation import simulate
 from antiphon.profiling.costs.stage_costs import StageCosts
 from antiphon.profiling.tables import Row
-from antiphon.scheduler.tasks import Call
+from antiphon.scheduler.tasks import StageCall
 from antiphon.scheduler.waves import NO_DEADLINE, Waves
 
 MODELS = ("minicpm-o", "cascade", "easymagpie")
@@ -18,21 +18,21 @@ SECONDS = 30
 class NoCohorts(Waves):
     """Deadlines alone: listening is due at once, and a response when its audio runs out."""
 
-    def _due(self, call: Call, now: float) -> float:
+    def _due(self, call: StageCall, now: float) -> float:
         session = call.task.session
         return (session.deadline if call.task.request else now) if session.live else now + NO_DEADLINE
 
-    def _not_held(self, heads: dict[object, Call], now: float) -> dict[object, Call]:
+    def _not_held(self, heads: dict[object, StageCall], now: float) -> dict[object, StageCall]:
         return heads
 
-    def _may_prefill(self, heads: dict[object, Call], now: float) -> bool:
+    def _may_prefill(self, heads: dict[object, StageCall], now: float) -> bool:
         return not self._owed
 
 
 class FirstCome(NoCohorts):
     """The same lanes and batches, but the oldest call picks the lane and has the first place in it."""
 
-    def _due(self, call: Call, now: float) -> float:
+    def _due(self, call: StageCall, now: float) -> float:
         return now
 
 

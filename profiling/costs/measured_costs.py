@@ -19,7 +19,7 @@ from antiphon.profiling.costs.stage_costs import Batch, Measurement
 from antiphon.scheduler.errors import InvalidInput
 
 
-class Stopwatch:
+class StageTimer:
     """Takes the place of an idle runtime's runner, and passes each batch on to it."""
 
     def __init__(self, runtime: Runtime) -> None:
@@ -67,7 +67,7 @@ class Stopwatch:
 
 
 def read_costs(path: Path, loaded: FullSize) -> tuple[list[Measurement], str]:
-    """From a file that `Stopwatch` wrote for the same model and settings; and what they were measured on."""
+    """From a file that `StageTimer` wrote for the same model and settings; and what they were measured on."""
     wanted = _facts(loaded.name, loaded.precision, loaded.memory.kv_cache)
     try:
         stored = json.loads(path.read_bytes())

@@ -26,12 +26,12 @@ class Planner:
     """One model, counted once for any card and any length of call."""
 
     def __init__(self, loaded: FullSize) -> None:
-        self.loaded, self._duties = loaded, loaded.model.workload().duties
+        self.loaded, self._rates = loaded, loaded.model.workload().rates
 
     @cached_property
     def steps(self) -> dict[Stage, Step]:
         run = DryRun(self.loaded.model, self.loaded.memory)
-        return {s: run(s, [s.examples()[duty.example]] * COUNTED_ROWS) for s, duty in self._duties.items()}
+        return {s: run(s, [s.examples()[rate.example]] * COUNTED_ROWS) for s, rate in self._rates.items()}
 
     def report(self, gpu: str, seconds: float | None = None) -> dict[str, Any]:
         card, loaded = find_card(gpu), self.loaded
@@ -67,7 +67,7 @@ class Planner:
         """The mean over a call that grows into its reservation, or for as long as it lasts."""
         contexts: dict[PagedKV | None, float] = {None: 1}
         for cache in self.loaded.memory.caches:
-            growth = sum(self._duties[s].per_second * step.appended.get(cache, 0) for s, step in self.steps.items())
+            growth = sum(self._rates[s].per_second * step.appended.get(cache, 0) for s, step in self.steps.items())
             contexts[cache] = min(pages[cache.pool] * PAGE_TOKENS, growth * (seconds or math.inf)) / 2
         return contexts
 
@@ -75,7 +75,7 @@ class Planner:
         """The least time for a second of every call: in operations bound by bandwidth, and in the others."""
         totals = [0.0, 0.0]
         for stage, step in self.steps.items():
-            waves, rate = math.ceil(calls / stage.max_batch), self._duties[stage].per_second
+            waves, rate = math.ceil(calls / stage.max_batch), self._rates[stage].per_second
             for operation in step.operations:
                 scale = calls / step.rows * min(contexts[operation.cache], operation.window or math.inf)
                 moving = (waves * operation.weight_bytes + scale * operation.state_bytes) / card.bytes_per_second
@@ -87,7 +87,7 @@ class Planner:
         scaled = [(each, min(contexts[each.cache], each.window or math.inf) / step.rows) for each in step.operations]
         return {
             "stage": stage.name,
-            "steps_per_second": self._duties[stage].per_second,
+            "steps_per_second": self._rates[stage].per_second,
             "launches": step.launches,
             "host_syncs": step.syncs,
             "bytes_per_batch": round(sum(each.weight_bytes for each in step.operations)),

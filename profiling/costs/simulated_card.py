@@ -18,9 +18,9 @@ from antiphon.profiling.costs.stage_costs import Batch, StageCosts
 from antiphon.profiling.costs.virtual_time import VirtualLoop
 from antiphon.profiling.load.dialers import Call, Dial, Dialer, Result
 from antiphon.scheduler.events import Done, Event, Reason, Samples
-from antiphon.scheduler.limits import CARD_PACE
+from antiphon.scheduler.limits import GPU_PACE
 from antiphon.scheduler.scheduler import Scheduler
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 from antiphon.scheduler.waves import Waves
 
 _IDLE_SECONDS = 1e-4, 1.0  # the least and the most that an idle engine sleeps
@@ -31,7 +31,7 @@ class _Device:
     """Stands in for the engine's runner and its memory. Work runs in order, as on one CUDA stream."""
 
     def __init__(self, costs: StageCosts, loop: VirtualLoop) -> None:
-        self.sessions: dict[int, Session] = {}  # by slot
+        self.sessions: dict[int, SessionCore] = {}  # by slot
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self.ticks: list[float] = []
         self.scripts = costs.loaded.model.workload().scripts
@@ -82,7 +82,7 @@ class SimulatedCard(Dialer):
             cache.pool.extend(max(0, count - cache.pool.size))
         self._model, self._loop = loaded.model, VirtualLoop()
         self._device = _Device(costs, self._loop)
-        scheduler = Scheduler(replace(loaded.limits, sessions=sessions), lookahead=True, pace=CARD_PACE, order=order)
+        scheduler = Scheduler(replace(loaded.limits, sessions=sessions), lookahead=True, pace=GPU_PACE, order=order)
         self._engine = Engine(scheduler, cast(Runner, self._device), cast(Memory, self._device), self._loop.time)
         self._idle = False
 
@@ -140,7 +140,7 @@ class SimulatedCard(Dialer):
         self._device.ticks = []
         yield self._device.ticks
 
-    async def _events(self, session: Session) -> AsyncIterator[Event]:
+    async def _events(self, session: SessionCore) -> AsyncIterator[Event]:
         arrived, event = asyncio.Event(), None
         while not isinstance(event, Done):
             if not session.output.entries:
@@ -151,7 +151,7 @@ class SimulatedCard(Dialer):
                 self._touch(session)
             yield (event := session.read())
 
-    def _touch(self, session: Session) -> None:
+    def _touch(self, session: SessionCore) -> None:
         self._engine.scheduler.touch(session)
         self._wake()
 

@@ -4,7 +4,7 @@ from contextlib import closing
 from typing import Any
 
 from antiphon.engine.sizing import MOST_SESSIONS
-from antiphon.model_defs.base.notes import Detection
+from antiphon.model_defs.base.notes import TurnDetection
 from antiphon.profiling.costs.simulated_card import SimulatedCard
 from antiphon.profiling.costs.stage_costs import StageCosts
 from antiphon.profiling.load import capacity
@@ -46,7 +46,7 @@ def probe(costs: StageCosts, seconds: float | None, callers: int, sessions: int,
     model = costs.loaded.model
     length = min(filter(None, (seconds, model.workload().full_seconds)), default=PROBE_SECONDS)
     duration = max(1, min(PROBE_SECONDS, length))
-    limit = FIRST_AUDIO_MS + (1000 * Detection.silence_seconds if "detection" in model.settings else 0)
+    limit = FIRST_AUDIO_MS + (1000 * TurnDetection.silence_seconds if "detection" in model.settings else 0)
     with closing(SimulatedCard(costs, sessions, order)) as card:
         dial = Dial(max_seconds=seconds, age_seconds=max(0, length - duration) if card.ages else 0)
         capacity.warm_up(card, duration, dial)

@@ -13,7 +13,7 @@ from antiphon.profiling.costs.cards import EAGER_LAUNCH_SECONDS, GRAPH_NODE_SECO
 from antiphon.profiling.costs.dry_run import DryRun, Step
 from antiphon.profiling.costs.memory_bound import FullSize
 from antiphon.scheduler.pages import PAGE_TOKENS
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 _COUNTED_ROWS = (1, 4, 16, 32, 64, 128, 256, 512)  # a count takes a while, so the sizes between are interpolated
 
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     keys: Mapping[str, float]  # in each paged cache, for the mean row
 
     @classmethod
-    def of(cls, stage: Stage, sessions: Sequence[Session], inputs: Inputs) -> "Batch":
+    def of(cls, stage: Stage, sessions: Sequence[SessionCore], inputs: Inputs) -> "Batch":
         rows = bucket(len(inputs)) if stage.graphed and not stage.packed else len(inputs)
         size = token_bucket(sum(len(row[0]) for row in inputs)) if stage.packed else rows
         keys: defaultdict[str, float] = defaultdict(float)

@@ -27,7 +27,7 @@ from antiphon.model_defs.codecs.mimi.config import TINY, Config
 from antiphon.profiling.benchmarks.mimi_bench import fill_windows
 from antiphon.profiling.benchmarks.timing import Side, side_by_side
 from antiphon.profiling.costs import simulation
-from antiphon.profiling.costs.measured_costs import Stopwatch
+from antiphon.profiling.costs.measured_costs import StageTimer
 from antiphon.profiling.costs.memory_bound import FullSize
 from antiphon.profiling.load import capacity
 from antiphon.profiling.load.callers import SENTENCE
@@ -71,12 +71,12 @@ def live_calls(device: torch.device, calls: Calls, costs: Path, search: bool) ->
     most = slots(calls, torch.cuda.mem_get_info(device)[0]) if cuda else 2
     figure = f"{calls.model}, live calls of {calls.seconds} s, {calls.kv_cache} pages, {calls.precision} weights"
     with _runtime(calls.model, device, most, calls.kv_cache, calls.precision) as runtime:
-        dialer, stopwatch = Local(runtime), Stopwatch(runtime)
+        dialer, timer = Local(runtime), StageTimer(runtime)
         dial, held = dialer.ending(length, seconds), 0
         capacity.warm_up(dialer, seconds, dial)
-        stopwatch.write(costs)
+        timer.write(costs)
         for row in capacity.probes(dialer, seconds, most, target, dial, simulation.FIRST_AUDIO_MS):
-            stopwatch.write(costs)
+            timer.write(costs)
             held = max(held, row["callers"]) if row["holds"] else held
             yield _row(device, figure, calls.target, held, held >= calls.target), row
             if not search:

@@ -19,7 +19,7 @@ from antiphon.model_defs.base.model import Model
 from antiphon.model_defs.registry import MODELS
 from antiphon.scheduler.errors import Closed, InvalidInput, Unsupported
 from antiphon.scheduler.events import Event, Samples
-from antiphon.scheduler.session import Kind, Plan
+from antiphon.scheduler.session import Kind, SessionPlan
 
 Result = TypeVar("Result")
 
@@ -81,7 +81,7 @@ class Local(Dialer):
                 if isinstance(piece, str):
                     session.commit()
 
-        def plan() -> Plan:
+        def plan() -> SessionPlan:
             settings = vars(dial).copy()
             age = settings.pop("age_seconds")
             return self.runtime._plan(replace(self.runtime._options(live=True, **settings), age_seconds=age))

@@ -36,9 +36,9 @@ from antiphon.model_defs.base.model import Clip, Options, Setup, computing_on
 from antiphon.model_defs.loading.checkpoint import GENERATED
 from antiphon.model_defs.registry import MODELS
 from antiphon.scheduler.errors import InvalidInput, Unsupported
-from antiphon.scheduler.limits import CARD_PACE, CPU_PACE, Limits
+from antiphon.scheduler.limits import CPU_PACE, GPU_PACE, Limits
 from antiphon.scheduler.scheduler import Scheduler
-from antiphon.scheduler.session import Plan
+from antiphon.scheduler.session import SessionPlan
 
 Source = str | os.PathLike[str]
 
@@ -109,7 +109,7 @@ class Runtime:
                 keep_freed_memory()
                 dismiss_workers()
         # A CPU runs a step to its end before launch returns, so there a lookahead could only waste one.
-        scheduler = Scheduler(self._limits, lookahead=cuda, pace=CARD_PACE if cuda else CPU_PACE)
+        scheduler = Scheduler(self._limits, lookahead=cuda, pace=GPU_PACE if cuda else CPU_PACE)
         self._engine = Engine(scheduler, runner, memory)
         self._engine.start()
         weakref.finalize(self, self._engine.stop).atexit = False
@@ -222,13 +222,15 @@ class Runtime:
             raise Unsupported(f"{self._name} does not support the setting {', '.join(sorted(refused))}")
         return options
 
-    def _plan(self, options: Options) -> Plan:
+    def _plan(self, options: Options) -> SessionPlan:
         plan = self._model.plan(options)
         if options.voice is not None or self._model.clones:  # it may have been loaded just now
             dismiss_workers()
         return plan
 
-    def _start(self, plan: Plan, text: str | None, on_finish: Callable[[Session], object] | None = None) -> Session:
+    def _start(
+        self, plan: SessionPlan, text: str | None, on_finish: Callable[[Session], object] | None = None
+    ) -> Session:
         session = Session(self, self._engine, plan, on_finish)
         if text and text.strip():
             session._send_text(text, whole_turn=True)

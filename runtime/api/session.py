@@ -17,12 +17,12 @@ from typing import Any, Literal, Self
 from numpy.typing import NDArray
 
 from antiphon.api.checks import as_json, check_number, check_text
-from antiphon.api.doorbell import Doorbell
+from antiphon.api.loop_waker import LoopWaker
 from antiphon.audio.intake import Intake
 from antiphon.engine.loop import Engine
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Done, Event, Reason
-from antiphon.scheduler.session import Kind, Plan
+from antiphon.scheduler.session import Kind, SessionPlan
 
 DEFAULT_RATE = 16_000
 
@@ -42,12 +42,12 @@ class Session:
     """One conversation, made by `Runtime.open`. Any thread may call it. Iterate it for its events."""
 
     def __init__(
-        self, owner: object, engine: Engine, plan: Plan, on_finish: Callable[[Session], object] | None
+        self, owner: object, engine: Engine, plan: SessionPlan, on_finish: Callable[[Session], object] | None
     ) -> None:
         self._owner = owner  # keeps the runtime alive
         self._engine = engine
         self._intake = Intake(plan.input_rate)
-        self._bell: Doorbell | None = None  # of the event loop that reads it
+        self._waker: LoopWaker | None = None  # of the event loop that reads it
         self._sending = threading.Lock()  # resampling has state, and is too slow for the engine's lock
         self._finished = threading.Event()  # released, and `on_finish` has returned
         self._callback = on_finish and threading.Thread(target=self._finish, args=[on_finish], name="antiphon-finish")
@@ -158,9 +158,9 @@ class Session:
 
     async def __anext__(self) -> Event:
         loop = asyncio.get_running_loop()
-        if not self._bell or self._bell.loop is not loop:
-            self._bell = Doorbell.of(loop)
-        wake = partial(self._bell.ring, (arrived := asyncio.Event()).set)
+        if not self._waker or self._waker.loop is not loop:
+            self._waker = LoopWaker.of(loop)
+        wake = partial(self._waker.call_soon, (arrived := asyncio.Event()).set)
         try:
             while (event := self._poll(wake)) is False:
                 await arrived.wait()

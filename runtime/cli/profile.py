@@ -12,7 +12,7 @@ from antiphon.cli.progress import progress
 from antiphon.cli.weights import parse_weights
 from antiphon.engine.devices import choose_device, describe
 from antiphon.profiling import plots
-from antiphon.profiling.costs.measured_costs import Stopwatch
+from antiphon.profiling.costs.measured_costs import StageTimer
 from antiphon.profiling.load import capacity as search
 from antiphon.profiling.load.dialers import Dialer, Local
 from antiphon.profiling.load.remote_dialer import Remote
@@ -43,7 +43,7 @@ def capacity(arguments: Namespace) -> None:
     (folder := Path(arguments.output)).mkdir(parents=True, exist_ok=True)
     with progress(), ExitStack() as stack:
         dialer: Dialer
-        stopwatch = None
+        timer = None
         if arguments.url:
             dialer = Remote(arguments.url, arguments.model)
             most, place = arguments.most or MOST_OF_A_SERVER, arguments.url
@@ -57,16 +57,16 @@ def capacity(arguments: Namespace) -> None:
                 kv_cache=arguments.kv_cache,
                 limits=Limits(sessions=arguments.most or (MOST_ON_A_CPU if device.type == "cpu" else None)),
             )
-            dialer, stopwatch = Local(stack.enter_context(runtime)), Stopwatch(runtime)
+            dialer, timer = Local(stack.enter_context(runtime)), StageTimer(runtime)
             most, place = runtime.limits.sessions, describe(device)["device"]
         dial = dialer.ending(arguments.call_seconds, arguments.seconds)
         rows = search.run(dialer, arguments.seconds, most, arguments.start, dial)
     title = f"{dialer.name}{' with generated weights' * dialer.generated} on {place}"
     plots.capacity(rows, title, folder / "capacity.png")
     _report(arguments, folder / "report.json", title, rows, search.verdict(rows))
-    if stopwatch:
-        stopwatch.write(folder / "costs.json")
-    print(f"wrote capacity.png{', costs.json' if stopwatch else ''} and report.json to {folder}", file=sys.stderr)
+    if timer:
+        timer.write(folder / "costs.json")
+    print(f"wrote capacity.png{', costs.json' if timer else ''} and report.json to {folder}", file=sys.stderr)
 
 
 def _report(arguments: Namespace, path: Path, title: str, rows: list[Row], verdict: str) -> None:

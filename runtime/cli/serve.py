@@ -10,7 +10,7 @@ from antiphon.cli.weights import parse_weights
 from antiphon.scheduler.errors import InvalidInput
 from antiphon.scheduler.limits import Limits
 from antiphon.server import main
-from antiphon.server.config import Config, WireLimits, load_runtime
+from antiphon.server.config import Config, ServerLimits, load_runtime
 from antiphon.server.transport.guards import is_loopback
 
 
@@ -50,8 +50,8 @@ def serve(arguments: Namespace) -> None:
     main.serve(config)
 
 
-def _limits(settings: list[str]) -> tuple[Limits, WireLimits]:
-    given: dict[type, dict[str, Any]] = {Limits: {}, WireLimits: {}}
+def _limits(settings: list[str]) -> tuple[Limits, ServerLimits]:
+    given: dict[type, dict[str, Any]] = {Limits: {}, ServerLimits: {}}
     owners = {field.name: kind for kind in given for field in fields(kind)}
     for name, _, text in (setting.partition("=") for setting in settings):
         if name not in owners:
@@ -60,4 +60,4 @@ def _limits(settings: list[str]) -> tuple[Limits, WireLimits]:
             given[owners[name]][name] = int(text) if text.isdecimal() else float(text)
         except ValueError:
             raise InvalidInput(f"limit {name} must be a number, as in {name}=8, not {text!r}") from None
-    return Limits(**given[Limits]), WireLimits(**given[WireLimits])
+    return Limits(**given[Limits]), ServerLimits(**given[ServerLimits])

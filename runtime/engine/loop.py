@@ -21,8 +21,8 @@ from antiphon.model_defs.base.stage import Stage
 from antiphon.scheduler.errors import Closed, ModelError
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.scheduler import Scheduler
-from antiphon.scheduler.session import Plan, Session
-from antiphon.scheduler.tasks import Call
+from antiphon.scheduler.session import SessionCore, SessionPlan
+from antiphon.scheduler.tasks import StageCall
 
 BREATH_SECONDS = 1e-4  # Python's locks are not fair: a caller gets in only if this thread really sleeps
 
@@ -39,7 +39,7 @@ class Usage:
 
 
 class _Flight(NamedTuple):
-    wave: list[Call]
+    wave: list[StageCall]
     result: Callable[[], Rows]
     stage: str
     seconds: float  # to launch it
@@ -58,11 +58,11 @@ class Engine:
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self.observe: Callable[[str, int, float], object] | None = None  # each step: its stage, rows and seconds
         self._clock = clock
-        self._on_finish: dict[Session, Callable[[], None]] = {}
+        self._on_finish: dict[SessionCore, Callable[[], None]] = {}
         self._flight: _Flight | None = None
         self._stopping = False
         self._settings = ExitStack()
-        self._mail: SimpleQueue[Session | None] = SimpleQueue()  # safe to fill from a finalizer, unlike the lock
+        self._mail: SimpleQueue[SessionCore | None] = SimpleQueue()  # safe to fill from a finalizer, unlike the lock
         self._thread = threading.Thread(target=self._run, name="antiphon-engine", daemon=True)
 
     def start(self) -> None:
@@ -70,7 +70,7 @@ class Engine:
         self._settings.enter_context(short_collections())  # before any session exists
         self._thread.start()
 
-    def open(self, plan: Plan, on_finish: Callable[[], None]) -> Session:
+    def open(self, plan: SessionPlan, on_finish: Callable[[], None]) -> SessionCore:
         with self.lock:
             if self._stopping:
                 raise Closed("the runtime is closed")
@@ -80,7 +80,7 @@ class Engine:
         return session
 
     @contextmanager
-    def changing(self, session: Session) -> Iterator[None]:
+    def changing(self, session: SessionCore) -> Iterator[None]:
         """For the caller's side of a session."""
         with self.lock:
             self.scheduler.touch(session)
@@ -93,7 +93,7 @@ class Engine:
         if self._mail.empty():
             self._mail.put(None)
 
-    def abandon(self, session: Session) -> None:
+    def abandon(self, session: SessionCore) -> None:
         """Closes a session without taking the lock."""
         self._mail.put(session)
 
@@ -134,7 +134,7 @@ class Engine:
         self._announce()
         return self._launch(wave, fresh) if wave else None
 
-    def _launch(self, wave: list[Call], fresh: dict[int, int]) -> _Flight | None:
+    def _launch(self, wave: list[StageCall], fresh: dict[int, int]) -> _Flight | None:
         stage, started = cast(Stage, wave[0].stage), time.perf_counter()
         self.memory.follow(fresh)
         try:
@@ -149,7 +149,7 @@ class Engine:
         usage.rows += len(wave)
         return _Flight(wave, result, stage.name, time.perf_counter() - started)
 
-    def _fail(self, wave: list[Call], error: Exception) -> None:
+    def _fail(self, wave: list[StageCall], error: Exception) -> None:
         with self.lock:
             self.scheduler.fail(wave, error)
         self.wake()

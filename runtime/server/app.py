@@ -19,15 +19,15 @@ from antiphon.server.protocols.realtime import route as realtime
 from antiphon.server.protocols.speech import rest, websocket
 from antiphon.server.transport.errors import NotFound
 from antiphon.server.transport.guards import Guards, error_response
-from antiphon.server.worker.client import Link
+from antiphon.server.worker.client import WorkerClient
 
 PAGE = Path(__file__).with_name("page")
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'", "Cache-Control": "no-cache"}
 _STARTED = int(time.time())
 
 
-def make_app(link: Link) -> Starlette:
-    """The caller keeps `link.running()` around it."""
+def make_app(worker: WorkerClient) -> Starlette:
+    """The caller keeps `worker.running()` around it."""
     routes = [
         Route("/", _page),
         Mount("/page", StaticFiles(directory=PAGE)),
@@ -41,19 +41,19 @@ def make_app(link: Link) -> Starlette:
         WebSocketRoute("/api/chat", moshi.converse),
     ]
     middleware = [
-        Middleware(CORSMiddleware, allow_origins=link.config.origins, allow_methods=["*"], allow_headers=["*"]),
-        Middleware(Guards, link, public=("/", "/health", "/metrics")),
+        Middleware(CORSMiddleware, allow_origins=worker.config.origins, allow_methods=["*"], allow_headers=["*"]),
+        Middleware(Guards, worker, public=("/", "/health", "/metrics")),
     ]
     failures = dict.fromkeys((AntiphonError, HTTPException, ClientDisconnect), _failure)
     app = Starlette(routes=routes, middleware=middleware, exception_handlers=failures)
-    app.state.link, app.state.resumable = link, {}
+    app.state.worker, app.state.resumable = worker, {}
     return app
 
 
 async def _failure(connection: HTTPConnection, error: Exception) -> Response:
     if not isinstance(error, AntiphonError):
         error = NotFound(f"there is no route {connection.scope.get('method')} {connection.scope['path']}")
-    return error_response(connection.app.state.link, error)
+    return error_response(connection.app.state.worker, error)
 
 
 async def _page(request: Request) -> Response:
@@ -61,17 +61,17 @@ async def _page(request: Request) -> Response:
 
 
 async def _health(request: Request) -> Response:
-    state = request.app.state.link.state
+    state = request.app.state.worker.state
     return JSONResponse({"status": state}, 200 if state == "ready" else 503)
 
 
 async def _metrics(request: Request) -> Response:
-    return Response(await request.app.state.link.measure(), media_type=CONTENT_TYPE_LATEST)
+    return Response(await request.app.state.worker.measure(), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _models(request: Request) -> Response:
-    facts = request.app.state.link.facts
-    model = {"id": facts.model, "object": "model", "created": _STARTED, "owned_by": "antiphon"}
-    model |= {"kind": facts.kind.name.lower(), "voices": facts.voices, "generated": facts.generated}
-    model |= {"takes": sorted(facts.settings - {"read_aloud", "detection", "report_listening"}), "clones": facts.clones}
-    return JSONResponse({"object": "list", "data": [model]})
+    model = request.app.state.worker.model
+    entry = {"id": model.name, "object": "model", "created": _STARTED, "owned_by": "antiphon"}
+    entry |= {"kind": model.kind.name.lower(), "voices": model.voices, "generated": model.generated}
+    entry |= {"takes": sorted(model.settings - {"read_aloud", "detection", "report_listening"}), "clones": model.clones}
+    return JSONResponse({"object": "list", "data": [entry]})

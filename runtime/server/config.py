@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WireLimits:
+class ServerLimits:
     """The server's bounds, beside the runtime's `Limits`."""
 
     message_bytes: int = 15 * 2**20  # of a WebSocket message or a request's body
@@ -46,7 +46,7 @@ class Config:
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
     origins: tuple[str, ...] = ()  # beside the server's own
-    limits: WireLimits = field(default_factory=WireLimits)
+    limits: ServerLimits = field(default_factory=ServerLimits)
     resumes: bool = True  # whether callers are given resume tokens
     device: str | None = None
     replicas: int | None = None

@@ -15,7 +15,7 @@ from antiphon.server.app import make_app
 from antiphon.server.config import Config
 from antiphon.server.tasks import until_first
 from antiphon.server.worker.channel import fastest_loop
-from antiphon.server.worker.client import FAREWELL_SECONDS, Link
+from antiphon.server.worker.client import FAREWELL_SECONDS, WorkerClient
 
 SLACK_BYTES = 2**20  # a message this far past the limit still gets the protocol's error, and not just a close
 
@@ -56,11 +56,11 @@ def _listen(config: Config) -> socket.socket:
 
 
 async def _serve(config: Config, listener: socket.socket) -> None:
-    link, stops = Link(config), asyncio.Semaphore(0)
+    worker, stops = WorkerClient(config), asyncio.Semaphore(0)
     for stop in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(stop, stops.release)
     settings = uvicorn.Config(
-        make_app(link),
+        make_app(worker),
         lifespan="off",
         log_config=None,  # or it would log every query string, and so any key in it
         access_log=False,
@@ -75,18 +75,18 @@ async def _serve(config: Config, listener: socket.socket) -> None:
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
     async def run() -> None:
-        await link.ready()
-        log.info("serving %s at %s", link.facts.model, url)
-        await link.failed.wait()
+        await worker.ready()
+        log.info("serving %s at %s", worker.model.name, url)
+        await worker.failed.wait()
 
-    async with link.running():
+    async with worker.running():
         log.info("listening at %s", url)
         serving = asyncio.create_task(server.serve([listener]))
         try:
             await until_first(run(), stops.acquire())
-            await until_first(link.drain(), stops.acquire())  # a second signal does not wait
+            await until_first(worker.drain(), stops.acquire())  # a second signal does not wait
         finally:
             server.should_exit = True
             await serving
-    if link.failure:
-        raise link.failure
+    if worker.failure:
+        raise worker.failure

@@ -16,7 +16,7 @@ from antiphon.profiling.benchmarks import waves_bench
 from antiphon.profiling.benchmarks.waves_bench import NoCohorts
 from antiphon.profiling.costs import simulation
 from antiphon.profiling.costs.cards import CARDS
-from antiphon.profiling.costs.measured_costs import Stopwatch, read_costs
+from antiphon.profiling.costs.measured_costs import StageTimer, read_costs
 from antiphon.profiling.costs.memory_bound import FullSize
 from antiphon.profiling.costs.stage_costs import Batch, Measurement, StageCosts
 from antiphon.profiling.costs.virtual_time import VirtualLoop
@@ -127,9 +127,9 @@ def test_measured_costs_take_the_place_of_counted_ones():
 def test_a_real_runtime_writes_the_costs_that_plan_takes(tmp_path, capsys):
     path = tmp_path / "costs.json"
     with load("piper") as runtime:
-        stopwatch = Stopwatch(runtime)
+        timer = StageTimer(runtime)
         run(runtime, "Hello there.")
-        stopwatch.write(path)
+        timer.write(path)
     measured, source = read_costs(path, FullSize("piper", Precision.FLOAT32))
     assert (source[:3], source.endswith("with tiny weights")) == ("cpu", True)
     assert {each.batch.stage for each in measured} == {"voice.text", "voice.flow", "voice.vocoder"}

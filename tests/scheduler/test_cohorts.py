@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from toy import RATE, ToyStage, World
 
-from antiphon.scheduler.limits import CARD_PACE, CPU_PACE
+from antiphon.scheduler.limits import CPU_PACE, GPU_PACE
 from antiphon.scheduler.session import Kind
 
 UNIT = [ToyStage(name, phase=phase) for phase, name in enumerate(["hear", "think", "speak"])]
@@ -91,7 +91,7 @@ def test_a_live_cohort_does_not_wait_for_other_calls():
     assert [live in slots for _, slots in world.log[2:]] == [True] * 3
 
 
-@pytest.mark.parametrize(("pace", "between"), [(CPU_PACE, 1), (CARD_PACE, 2)])
+@pytest.mark.parametrize(("pace", "between"), [(CPU_PACE, 1), (GPU_PACE, 2)])
 def test_on_a_card_a_cohort_takes_several_steps_between_prefill_waves(pace, between):
     world = World(pace=pace)
     caller(world, 20)
@@ -100,7 +100,7 @@ def test_on_a_card_a_cohort_takes_several_steps_between_prefill_waves(pace, betw
     assert [name == "prefill" for name, _ in world.log[: 5 * (1 + between)]] == [True, *[False] * between] * 5
 
 
-@pytest.mark.parametrize(("pace", "run"), [(CPU_PACE, 1), (CARD_PACE, 4)])
+@pytest.mark.parametrize(("pace", "run"), [(CPU_PACE, 1), (GPU_PACE, 4)])
 def test_on_a_card_frames_wait_for_a_bounded_run_of_prefill_waves(pace, run):
     async def frames(s):
         for _ in range(3):
@@ -117,7 +117,7 @@ def test_on_a_card_frames_wait_for_a_bounded_run_of_prefill_waves(pace, run):
     assert [name for name, _ in world.log[: 3 * (run + 1)]] == [*["prefill"] * run, "load"] * 3
 
 
-@pytest.mark.parametrize(("pace", "steps_before_the_voice"), [(CPU_PACE, 9), (CARD_PACE, 1)], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(("pace", "steps_before_the_voice"), [(CPU_PACE, 9), (GPU_PACE, 1)], ids=["cpu", "gpu"])
 def test_on_a_gpu_the_answers_of_a_turn_model_take_turns(pace, steps_before_the_voice):
     world, think, speak = World(pace=pace), ToyStage("think"), ToyStage("speak")
 

@@ -8,7 +8,7 @@ from antiphon.scheduler.events import Reason
 from antiphon.scheduler.limits import CPU_PACE, Limits
 from antiphon.scheduler.pages import PagePool
 from antiphon.scheduler.scheduler import Scheduler
-from antiphon.scheduler.session import Kind, Plan
+from antiphon.scheduler.session import Kind, SessionPlan
 
 CADENCE = 8  # frames in a chunk
 HOP = 4
@@ -40,7 +40,7 @@ class World:
         self._flight = None
 
     def open(self, converse=None, pages=4, kind=Kind.SPEECH, **plan):
-        return self.scheduler.open(Plan(converse or self.converse, kind, RATE, {self.pool: pages}, **plan))
+        return self.scheduler.open(SessionPlan(converse or self.converse, kind, RATE, {self.pool: pages}, **plan))
 
     async def converse(self, s):
         while request := await s.request():

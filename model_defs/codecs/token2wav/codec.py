@@ -15,7 +15,7 @@ from antiphon.model_defs.codecs.token2wav.excitation import RATE
 from antiphon.model_defs.codecs.token2wav.flow import CHUNK_CODES, WIDTHS, Flow
 from antiphon.model_defs.codecs.token2wav.hift import Hift
 from antiphon.scheduler.events import Samples
-from antiphon.scheduler.session import Session
+from antiphon.scheduler.session import SessionCore
 
 _FIRST_CODES = 5  # the fewest that give more audio than the vocoder holds back
 _LIVE_FIRST_CODES = 17  # half a second of it, which lasts until the next chunk is made
@@ -88,7 +88,7 @@ class Token2wav:
 class Utterance:
     """One spoken turn. It starts from the voice alone, so one that is abandoned leaves no trace on the next."""
 
-    def __init__(self, s: Session, codec: Token2wav, timbre: Timbre) -> None:
+    def __init__(self, s: SessionCore, codec: Token2wav, timbre: Timbre) -> None:
         self._s, self._codec, self._timbre = s, codec, timbre
         self._queue = [SILENCE] * LOOKAHEAD_CODES
         self._started = False

@@ -16,7 +16,7 @@ from antiphon.server.protocols.voices import named_voice
 from antiphon.server.tasks import until_first
 from antiphon.server.transport.errors import TooLarge, Unavailable, message_of
 from antiphon.server.transport.sockets import Socket, accepted
-from antiphon.server.worker.channel import Facts, Refused
+from antiphon.server.worker.channel import ModelInfo, Refused
 from antiphon.server.worker.remote_session import RemoteSession
 
 HANDSHAKE, AUDIO, TEXT, CONTROL, METADATA, ERROR, PING = (bytes([kind]) for kind in range(7))
@@ -34,23 +34,23 @@ _SAMPLING = {
 
 async def converse(websocket: WebSocket) -> None:
     async with accepted(websocket, lambda error: ERROR + message_of(error).encode()) as socket:
-        settings = _settings(socket.link.facts, socket.query)
-        async with socket.link.open("moshi", live=True, **settings) as session:
+        settings = _settings(socket.worker.model, socket.query)
+        async with socket.worker.open("moshi", live=True, **settings) as session:
             await socket.send(HANDSHAKE)
             await until_first(_listen(socket, session), _speak(socket, session))
 
 
-def _settings(facts: Facts, query: Mapping[str, str]) -> dict[str, Any]:
-    if facts.kind is not Kind.FRAME:
-        route = "/v1/audio/speech" if facts.kind is Kind.SPEECH else "/v1/realtime"
-        raise Unsupported(f"/api/chat serves models that answer every frame, and {facts.model} does not: use {route}")
+def _settings(model: ModelInfo, query: Mapping[str, str]) -> dict[str, Any]:
+    if model.kind is not Kind.FRAME:
+        route = "/v1/audio/speech" if model.kind is Kind.SPEECH else "/v1/realtime"
+        raise Unsupported(f"/api/chat serves models that answer every frame, and {model.name} does not: use {route}")
     for name, setting in (("text_prompt", "instructions"), ("voice_prompt", "voice")):
-        if query.get(name) and setting not in facts.settings:
-            raise Unsupported(f"{facts.model} takes no {name}")
+        if query.get(name) and setting not in model.settings:
+            raise Unsupported(f"{model.name} takes no {name}")
     seed = _number(query, "seed" if "seed" in query else "text_seed", int)
-    settings = {"instructions": query.get("text_prompt"), "voice": named_voice(facts, query.get("voice_prompt"))}
+    settings = {"instructions": query.get("text_prompt"), "voice": named_voice(model, query.get("voice_prompt"))}
     settings |= {setting: _number(query, name, kind) for name, (setting, kind) in _SAMPLING.items()}
-    return {"seed": None if seed == -1 else seed} | {name: settings[name] for name in settings.keys() & facts.settings}
+    return {"seed": None if seed == -1 else seed} | {name: settings[name] for name in settings.keys() & model.settings}
 
 
 def _number(query: Mapping[str, str], name: str, kind: type) -> Any:

@@ -6,8 +6,8 @@ import re
 from antiphon.audio.clips import decode_clip
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Samples
-from antiphon.server.transport.json_fields import Fields, from_base64
-from antiphon.server.worker.channel import Facts
+from antiphon.server.transport.json_fields import JsonFields, from_base64
+from antiphon.server.worker.channel import ModelInfo
 
 # Stock clients send one of these unasked, and Pipecat will send no other. They all mean the server's default.
 OPENAI_VOICES = frozenset(
@@ -17,28 +17,28 @@ OPENAI_VOICES = frozenset(
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 
 
-def named_voice(facts: Facts, name: str | None) -> str | None:
+def named_voice(model: ModelInfo, name: str | None) -> str | None:
     """None is the server's default."""
     for known in (name, name and name.removesuffix(".pt")):  # PersonaPlex's clients name its voices as files
-        if known in facts.voices:
+        if known in model.voices:
             return known
     if name in (None, "", "default") or name in OPENAI_VOICES:
         return None
-    raise Unsupported(f"the voices of this server are {', '.join(facts.voices) or 'only its default'}, not {name!r}")
+    raise Unsupported(f"the voices of this server are {', '.join(model.voices) or 'only its default'}, not {name!r}")
 
 
-def voice_field(facts: Facts, fields: Fields, name: str = "voice") -> str | None:
+def voice_field(model: ModelInfo, fields: JsonFields, name: str = "voice") -> str | None:
     """A string, or an object with an `id`."""
     nested = isinstance(fields.values.get(name), dict)
-    return named_voice(facts, fields.object(name).text("id") if nested else fields.text(name))
+    return named_voice(model, fields.object(name).text("id") if nested else fields.text(name))
 
 
-async def inline_voice(facts: Facts, fields: Fields, name: str = "ref_audio") -> tuple[Samples, int] | None:
+async def inline_voice(model: ModelInfo, fields: JsonFields, name: str = "ref_audio") -> tuple[Samples, int] | None:
     """An audio file, as a data URL or as bare base64."""
     if not (text := fields.text(name)):
         return None
-    if not facts.clones:
-        raise Unsupported(f"{facts.model} cannot clone a voice, so it takes no {fields.path(name)}")
+    if not model.clones:
+        raise Unsupported(f"{model.name} cannot clone a voice, so it takes no {fields.path(name)}")
     header = _DATA_URL.match(text)
     try:
         data = from_base64(name, text[header.end() :] if header else text)

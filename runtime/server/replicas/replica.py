@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from antiphon.server.app import make_app
 from antiphon.server.config import Config
 from antiphon.server.transport.guards import is_loopback
-from antiphon.server.worker.client import Link
+from antiphon.server.worker.client import WorkerClient
 
 FORWARD_SECONDS = 0.5  # for Serve to pass a dying replica's last messages to its clients
 MEASURE_SECONDS = 5
@@ -24,7 +24,7 @@ MEASURE_SECONDS = 5
 log = logging.getLogger("antiphon")
 
 
-class _SharedLink(Link):
+class _ReplicaClient(WorkerClient):
     """A scrape reaches any one replica, so that one answers for all, with a label for each."""
 
     async def measure(self) -> bytes:
@@ -48,22 +48,22 @@ class Replica:
         log.setLevel(logging.INFO)
         if is_loopback(util.get_node_ip_address()):
             _keep_on_loopback()
-        self._link, self._running = _SharedLink(config), AsyncExitStack()
-        await self._running.enter_async_context(self._link.running())
-        await self._link.ready()
+        self._worker, self._running = _ReplicaClient(config), AsyncExitStack()
+        await self._running.enter_async_context(self._worker.running())
+        await self._worker.ready()
         self._watching = asyncio.create_task(self._die_with_the_engine())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return _silent_once_gone(make_app(self._link))
+        return _silent_once_gone(make_app(self._worker))
 
     async def model(self) -> str:
-        return self._link.facts.model
+        return self._worker.model.name
 
     async def measure(self) -> tuple[str, bytes]:
-        return serve.get_replica_context().replica_id.unique_id, await Link.measure(self._link)
+        return serve.get_replica_context().replica_id.unique_id, await WorkerClient.measure(self._worker)
 
     async def drain(self) -> None:
-        await self._link.drain()
+        await self._worker.drain()
         await asyncio.sleep(FORWARD_SECONDS)
 
     async def __del__(self) -> None:
@@ -71,8 +71,8 @@ class Replica:
 
     async def _die_with_the_engine(self) -> None:
         """With no calls, it would be given every new one until Serve's next check of its health."""
-        await self._link.failed.wait()
-        log.error("%s", self._link.failure)
+        await self._worker.failed.wait()
+        log.error("%s", self._worker.failure)
         await self.drain()
         os._exit(1)
 

@@ -36,7 +36,7 @@ class Idle(AntiphonError):
     """A client has kept the server waiting too long."""
 
 
-class Coded(errors.InvalidInput):
+class ProtocolError(errors.InvalidInput):
     """One that a protocol has a code of its own for."""
 
     def __init__(self, code: str, message: str) -> None:
@@ -74,7 +74,7 @@ def shape_of(error: AntiphonError) -> _Shape:
 
 
 def code_of(error: AntiphonError) -> str:
-    return error.code if isinstance(error, Coded) else shape_of(error).code
+    return error.code if isinstance(error, ProtocolError) else shape_of(error).code
 
 
 def message_of(error: AntiphonError) -> str:

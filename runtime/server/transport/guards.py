@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from antiphon.scheduler.errors import AntiphonError, AtCapacity
 from antiphon.server.transport.errors import Forbidden, Unauthorised, code_of, openai_error, shape_of
-from antiphon.server.worker.client import Link
+from antiphon.server.worker.client import WorkerClient
 
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser cannot set a WebSocket's headers
 
@@ -24,8 +24,8 @@ def is_loopback(host: str) -> bool:
     return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
 
 
-def error_response(link: Link, error: AntiphonError) -> JSONResponse:
-    link.metrics.refusals.labels(code_of(error)).inc()
+def error_response(worker: WorkerClient, error: AntiphonError) -> JSONResponse:
+    worker.metrics.refusals.labels(code_of(error)).inc()
     status = shape_of(error).status
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
     return JSONResponse({"error": openai_error(error)}, status, headers)
@@ -34,9 +34,9 @@ def error_response(link: Link, error: AntiphonError) -> JSONResponse:
 class Guards:
     """Everything needs the key but what `public` lists, so a new route is covered from its first day."""
 
-    def __init__(self, app: ASGIApp, link: Link, public: tuple[str, ...]) -> None:
-        self._app, self._link, self._public = app, link, public
-        self._config = link.config
+    def __init__(self, app: ASGIApp, worker: WorkerClient, public: tuple[str, ...]) -> None:
+        self._app, self._worker, self._public = app, worker, public
+        self._config = worker.config
         self._connections = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,7 +53,7 @@ class Guards:
         try:
             self._check(HTTPConnection(scope))
         except AntiphonError as error:
-            return await error_response(self._link, error)(scope, receive, send)
+            return await error_response(self._worker, error)(scope, receive, send)
         self._connections += 1
         try:
             with suppress(ConnectionResetError):

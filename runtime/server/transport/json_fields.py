@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from antiphon.api.checks import check_number, check_text
 from antiphon.scheduler.errors import InvalidInput
-from antiphon.server.config import WireLimits
+from antiphon.server.config import ServerLimits
 from antiphon.server.transport.errors import Idle, TooLarge
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ T = TypeVar("T")
 _NOUNS = {dict: "an object", list: "a list", bool: "true or false", str: "a string"}
 
 
-class Fields:
+class JsonFields:
     """An object of a message. A field that is absent or null reads as None, or as empty."""
 
     def __init__(self, values: dict[str, Any], path: str = "") -> None:
@@ -51,14 +51,14 @@ class Fields:
     def binary(self, name: str) -> bytes | None:
         return None if (value := self._typed(name, str)) is None else from_base64(self.path(name), value)
 
-    def object(self, name: str) -> "Fields":
-        return Fields(self._typed(name, dict) or {}, f"{self.path(name)}.")
+    def object(self, name: str) -> "JsonFields":
+        return JsonFields(self._typed(name, dict) or {}, f"{self.path(name)}.")
 
     def items(self, name: str) -> list[Any]:
         return self._typed(name, list) or []
 
-    def objects(self, name: str) -> list["Fields"]:
-        listed = Fields({f"{name}[{index}]": value for index, value in enumerate(self.items(name))}, self._path)
+    def objects(self, name: str) -> list["JsonFields"]:
+        listed = JsonFields({f"{name}[{index}]": value for index, value in enumerate(self.items(name))}, self._path)
         return [listed.object(place) for place in listed.values]
 
     def required(self, name: str, value: T | None) -> T:
@@ -80,12 +80,12 @@ def from_base64(name: str, text: str) -> bytes:
         raise InvalidInput(f"{name} is not base64") from None
 
 
-def check_size(size: int, limits: WireLimits) -> None:
+def check_size(size: int, limits: ServerLimits) -> None:
     if size > limits.message_bytes:
         raise TooLarge(f"a message may have at most {limits.message_bytes:,} bytes (limit: message_bytes)")
 
 
-def parse(data: str | bytes, limits: WireLimits) -> Fields:
+def parse(data: str | bytes, limits: ServerLimits) -> JsonFields:
     too_deep = TooLarge(f"the JSON is nested more than {limits.nesting} deep (limit: nesting)")
     try:
         text = data if isinstance(data, str) else data.decode(json.detect_encoding(data))
@@ -104,11 +104,11 @@ def parse(data: str | bytes, limits: WireLimits) -> Fields:
         raise InvalidInput("the message must be a JSON object")
     if brackets > limits.nesting and _deeper_than(value, limits.nesting):
         raise too_deep
-    return Fields(value)
+    return JsonFields(value)
 
 
-async def read_json(request: Request) -> Fields:
-    limits: WireLimits = request.app.state.link.config.limits
+async def read_json(request: Request) -> JsonFields:
+    limits: ServerLimits = request.app.state.worker.config.limits
     length = request.headers.get("content-length", "")
     check_size(int(length) if length.isdecimal() else 0, limits)
     body, chunks = bytearray(), request.stream()

@@ -12,8 +12,8 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.server.config import BURST_SECONDS
 from antiphon.server.transport.errors import Idle, TooFast, code_of, shape_of
-from antiphon.server.transport.json_fields import Fields, check_size, parse
-from antiphon.server.worker.client import Link
+from antiphon.server.transport.json_fields import JsonFields, check_size, parse
+from antiphon.server.worker.client import WorkerClient
 
 Message = dict[str, Any] | str | bytes
 
@@ -30,11 +30,11 @@ class Socket:
     """`shape` makes the protocol's own message of an error."""
 
     def __init__(self, websocket: WebSocket, shape: Callable[[AntiphonError], Message]) -> None:
-        self.link: Link = websocket.app.state.link
+        self.worker: WorkerClient = websocket.app.state.worker
         self.query, self.headers = websocket.query_params, websocket.headers
         self.shape = shape
         self._websocket = websocket
-        self._limits = self.link.config.limits
+        self._limits = self.worker.config.limits
         self._active = self._received = time.monotonic()
         self._allowance = float(BURST_SECONDS * self._limits.messages_per_second)
         self._messages = 0
@@ -63,7 +63,7 @@ class Socket:
         check_size(len(data if isinstance(data, bytes) or data.isascii() else data.encode()), self._limits)
         return data
 
-    async def receive(self, opening: bool = False) -> Fields:
+    async def receive(self, opening: bool = False) -> JsonFields:
         """The same as JSON. Raises InvalidInput for a message that is not an object."""
         return parse(await self.receive_raw(opening), self._limits)
 
@@ -79,7 +79,7 @@ class Socket:
 
     async def refuse(self, error: AntiphonError) -> None:
         """Tells the client, and leaves the socket open."""
-        self.link.metrics.refusals.labels(code_of(error)).inc()
+        self.worker.metrics.refusals.labels(code_of(error)).inc()
         await self.send(self.shape(error))
 
     async def close(self, code: int = 1000) -> None:

@@ -26,10 +26,10 @@ def fastest_loop() -> Callable[[], asyncio.AbstractEventLoop] | None:
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelInfo:
     """Of the model that is loaded."""
 
-    model: str
+    name: str
     kind: Kind
     input_rate: int
     output_rate: int
@@ -57,7 +57,7 @@ class Refused(Event):
     tag: object = None  # if it was an `ask`
 
 
-class Pipe(asyncio.Protocol):
+class Channel(asyncio.Protocol):
     """A message is a method's name and its arguments. Those of one turn of the loop travel as one pickle.
 
     Samples travel as bytes: pickling an array takes ten times as long.

@@ -18,7 +18,7 @@ from antiphon.scheduler.session import Kind
 from antiphon.server.config import Config
 from antiphon.server.metrics import Metrics
 from antiphon.server.transport.errors import Unavailable, code_of
-from antiphon.server.worker.channel import Facts, Pipe
+from antiphon.server.worker.channel import Channel, ModelInfo
 from antiphon.server.worker.remote_session import RemoteSession
 
 LAST_WORDS_SECONDS = 10  # for an answer to finish, once the drain has given its session the sentinel
@@ -27,14 +27,14 @@ FAREWELL_SECONDS = 2  # for clients to be told why their sessions have ended
 log = logging.getLogger("antiphon")
 
 
-class Link:
+class WorkerClient:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.metrics = Metrics()
         self.state = "loading"  # then ready, and last draining or failed
         self.failure: AntiphonError | None = None
         self.failed, self.stopping = asyncio.Event(), asyncio.Event()
-        self._facts: Facts | None = None
+        self._model: ModelInfo | None = None
         self._sessions: dict[int, RemoteSession] = {}
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._numbers = count(1)
@@ -42,10 +42,10 @@ class Link:
         self._empty.set()
 
     @property
-    def facts(self) -> Facts:
-        if not self._facts:
+    def model(self) -> ModelInfo:
+        if not self._model:
             raise self.failure or Unavailable("the model is still loading")
-        return self._facts
+        return self._model
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -56,7 +56,7 @@ class Link:
             self._process = await asyncio.create_subprocess_exec(
                 *command, pass_fds=[theirs.fileno()], stdin=asyncio.subprocess.DEVNULL
             )
-        self._pipe = Pipe(self, lambda: self._fail(ModelError("the engine has stopped")))
+        self._pipe = Channel(self, lambda: self._fail(ModelError("the engine has stopped")))
         await asyncio.get_running_loop().create_connection(lambda: self._pipe, sock=ours)
         self._loading = asyncio.create_task(self._load())
         try:
@@ -82,15 +82,15 @@ class Link:
 
         `voice` must come from voices.py. With `read_aloud`, the session is a speech model's.
         """
-        facts, key, started = self.facts, next(self._numbers), time.monotonic()
+        model, key, started = self.model, next(self._numbers), time.monotonic()
         if self.state != "ready":
             raise self.failure or Unavailable("the server is shutting down")
-        kind = Kind.SPEECH if settings.get("read_aloud") else facts.kind
-        if facts.kind is Kind.SPEECH:
+        kind = Kind.SPEECH if settings.get("read_aloud") else model.kind
+        if model.kind is Kind.SPEECH:
             settings.pop("read_aloud", None)
-        elif kind is Kind.SPEECH and "read_aloud" not in facts.settings:
-            raise Unsupported(f"{facts.model} holds conversations, and does not read text aloud: use /v1/realtime")
-        session = RemoteSession(key, kind, facts, self._pipe, self._call, self.metrics)
+        elif kind is Kind.SPEECH and "read_aloud" not in model.settings:
+            raise Unsupported(f"{model.name} holds conversations, and does not read text aloud: use /v1/realtime")
+        session = RemoteSession(key, kind, model, self._pipe, self._call, self.metrics)
         session.seed = settings.get("seed")
         with self._holding(session):
             await self._call("open", key, settings)
@@ -102,7 +102,7 @@ class Link:
 
     async def measure(self) -> bytes:
         """Prometheus' text, of both processes."""
-        engine = await self._call("measure") if self._facts and not self.failure else b""
+        engine = await self._call("measure") if self._model and not self.failure else b""
         return self.metrics.text() + engine
 
     async def drain(self) -> None:
@@ -161,7 +161,7 @@ class Link:
 
     async def _load(self) -> None:
         try:
-            self._facts = await self._call("load", self.config)
+            self._model = await self._call("load", self.config)
         except AntiphonError as error:
             self._fail(error)
         if self.state == "loading":

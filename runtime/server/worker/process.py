@@ -15,17 +15,17 @@ from typing import Any
 
 import numpy as np
 
-from antiphon.api.doorbell import Doorbell
+from antiphon.api.loop_waker import LoopWaker
 from antiphon.api.runtime import Runtime
 from antiphon.audio.clips import read_clip
 from antiphon.model_defs.base.model import Options
 from antiphon.scheduler.errors import AntiphonError, AtCapacity, ModelError, Unsupported
 from antiphon.scheduler.events import Audio
-from antiphon.scheduler.session import Kind, Plan
+from antiphon.scheduler.session import Kind, SessionPlan
 from antiphon.server.config import Config
 from antiphon.server.metrics import EngineMetrics
-from antiphon.server.worker.channel import Facts, Pipe, fastest_loop
-from antiphon.server.worker.session import Hosted
+from antiphon.server.worker.channel import Channel, ModelInfo, fastest_loop
+from antiphon.server.worker.session import WorkerSession
 
 PLANNERS = 16  # threads: cloning one caller's voice must not hold up the next caller
 
@@ -34,12 +34,12 @@ log = logging.getLogger("antiphon")
 
 class Host:
     def __init__(self) -> None:
-        self.pipe = Pipe(self, self._orphaned)
+        self.pipe = Channel(self, self._orphaned)
         self.status: asyncio.Future[int] = asyncio.Future()  # of the process
         self.runtime: Runtime | None = None
         self._loop = asyncio.get_running_loop()
-        self._bell = Doorbell.of(self._loop)
-        self._sessions: dict[int, Hosted] = {}
+        self._waker = LoopWaker.of(self._loop)
+        self._sessions: dict[int, WorkerSession] = {}
         self._wanted: set[int] = set()  # opening, and not yet closed
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing: set[asyncio.Task[None]] = set()
@@ -72,13 +72,13 @@ class Host:
             log.exception("the engine's process failed at a request")
             self.pipe.send("answer", number, None, ModelError(f"{type(error).__name__}: {error}"))
 
-    async def _load(self, config: Config) -> Facts:
+    async def _load(self, config: Config) -> ModelInfo:
         runtime = self.runtime = await self._loop.run_in_executor(self._planners, self._warm, config)
         self._metrics, self._admitting = EngineMetrics(runtime), asyncio.Lock()
         threading.Thread(target=self._watch, args=[runtime], daemon=True).start()
         model = runtime._model
-        return Facts(
-            model=runtime._name,
+        return ModelInfo(
+            name=runtime._name,
             kind=model.kind,
             input_rate=model.input_rate,
             output_rate=model.output_rate,
@@ -111,8 +111,8 @@ class Host:
                 raise session.done.error
         return runtime
 
-    def _plan(self, runtime: Runtime, settings: dict[str, Any]) -> tuple[Options, Plan]:
-        """The sockets' process gives a voice only as one of `Facts.voices`, or as samples."""
+    def _plan(self, runtime: Runtime, settings: dict[str, Any]) -> tuple[Options, SessionPlan]:
+        """The sockets' process gives a voice only as one of `ModelInfo.voices`, or as samples."""
         settings = self._defaults | {name: value for name, value in settings.items() if value is not None}
         if settings.get("read_aloud"):
             settings["instructions"] = None
@@ -127,7 +127,9 @@ class Host:
 
         def admit() -> None:
             if key in self._wanted:
-                self._sessions[key] = Hosted(key, runtime._start(plan, options.text), plan, self.pipe, self._bell)
+                self._sessions[key] = WorkerSession(
+                    key, runtime._start(plan, options.text), plan, self.pipe, self._waker
+                )
 
         await self._with_room(lambda: runtime._engine.scheduler.check_room(bool(settings.get("live"))))
         options, plan = await self._loop.run_in_executor(self._planners, self._plan, runtime, settings)
@@ -161,7 +163,7 @@ class Host:
 
     def _watch(self, runtime: Runtime) -> None:
         runtime._engine.join()
-        self._bell.ring(lambda: self._exit(1))
+        self._waker.call_soon(lambda: self._exit(1))
 
     def _orphaned(self) -> None:
         if not self.runtime:  # a load cannot be interrupted

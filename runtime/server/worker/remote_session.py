@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from antiphon.api.checks import check_text
 from antiphon.audio.intake import Intake
 from antiphon.scheduler.errors import AntiphonError, Closed, QueueFull, Unsupported
-from antiphon.scheduler.events import Audio, Done, Edge, Event, Reason, ResponseEnd, Samples, Text
+from antiphon.scheduler.events import Audio, Done, Event, Reason, ResponseEnd, Samples, SpeechBoundary, Text
 from antiphon.scheduler.inputs import Note
 from antiphon.scheduler.session import Kind
 from antiphon.server.metrics import Metrics
-from antiphon.server.worker.channel import WINDOW, Facts, Pipe, Refused
+from antiphon.server.worker.channel import WINDOW, Channel, ModelInfo, Refused
 
 QUICK_BYTES = 2**17  # of audio: more is resampled on a thread
 REPLAY_SECONDS = 10  # of input, kept for a session that is opened again with other settings
@@ -30,7 +30,13 @@ class RemoteSession:
     """
 
     def __init__(
-        self, key: int, kind: Kind, facts: Facts, pipe: Pipe, call: Callable[..., Awaitable[Any]], metrics: Metrics
+        self,
+        key: int,
+        kind: Kind,
+        model: ModelInfo,
+        pipe: Channel,
+        call: Callable[..., Awaitable[Any]],
+        metrics: Metrics,
     ) -> None:
         self.key, self.kind = key, kind
         self.done: Done | None = None  # once it has arrived
@@ -40,8 +46,8 @@ class RemoteSession:
         self.underruns = 0
         self.seed: int | None = None
         self.first_audio_seconds: float | None = None  # of its first response
-        self._facts, self._pipe, self._call, self._metrics = facts, pipe, call, metrics
-        self._intake = Intake(facts.input_rate)
+        self._model, self._pipe, self._call, self._metrics = model, pipe, call, metrics
+        self._intake = Intake(model.input_rate)
         self._events: deque[Event] = deque()
         self._arrived = asyncio.Event()
         self._owed = 0  # credit
@@ -60,7 +66,7 @@ class RemoteSession:
         if self.kind is Kind.SPEECH:
             raise Unsupported("this model speaks text, and takes no audio")
         if (data.nbytes if isinstance(data, np.ndarray) else len(data)) > QUICK_BYTES:
-            intake, self._intake = self._intake, Intake(self._facts.input_rate)  # a drain may flush it meanwhile
+            intake, self._intake = self._intake, Intake(self._model.input_rate)  # a drain may flush it meanwhile
             try:
                 samples = await asyncio.to_thread(intake.push, data, rate, self._check_length)
             finally:
@@ -73,7 +79,7 @@ class RemoteSession:
     def send_text(self, text: str) -> None:
         """A segment, which never ends a turn by itself."""
         self._check_open()
-        check_text("text", text, self._facts.limits.input_characters)
+        check_text("text", text, self._model.limits.input_characters)
         if self.kind is Kind.FRAME:
             raise Unsupported("this model only listens, and takes no text from the user")
         self._mark("text", text)
@@ -83,7 +89,7 @@ class RemoteSession:
     def note(self, note: Note, flush: bool = True) -> None:
         """Does nothing if the model takes no such note. Without `flush`, it may overtake a few ms of audio."""
         self._check_open()
-        if type(note) in self._facts.notes:
+        if type(note) in self._model.notes:
             (self._mark if flush else self._input)("note", note)
 
     def commit(self) -> None:
@@ -129,7 +135,7 @@ class RemoteSession:
         """Gives it these settings in place of those it has. False if it is too late for its model to change them."""
         self._check_open()
         idle = self.kind is Kind.SPEECH and not self._due
-        in_place = self._facts.revises and settings.get("seed") == self.seed  # a seed belongs to the slot
+        in_place = self._model.revises and settings.get("seed") == self.seed  # a seed belongs to the slot
         if not (in_place or idle or (self._replay is not None and not self._due)):
             return False
         if in_time := await self._call("revise", self.key, settings, None if in_place else list(self._replay or ())):
@@ -166,7 +172,7 @@ class RemoteSession:
                 self._replay = None
             case Refused() if event.tag is not None:
                 self._due -= 1
-            case Edge(speaking=False):
+            case SpeechBoundary(speaking=False):
                 self._start_clock()
             case ResponseEnd():
                 self.response += 1
@@ -177,7 +183,7 @@ class RemoteSession:
                     self._replay = None
         return event
 
-    # From the link.
+    # From the worker.
 
     def deliver(self, event: Event) -> None:
         if not self.done and self._keeps(event):
@@ -228,15 +234,15 @@ class RemoteSession:
             raise Closed("the session takes no more input: it has had its sentinel, or has ended")
 
     def _check_length(self, seconds: float) -> None:
-        if seconds > (most := self._facts.limits.input_seconds):
+        if seconds > (most := self._model.limits.input_seconds):
             raise QueueFull(f"{seconds:.6g} s of audio do not fit in a queue of {most:g} s (limit: input_seconds)")
 
     def _put_audio(self, samples: Samples) -> None:
         if len(samples):
             if self.kind is Kind.FRAME and not self.heard_seconds:
                 self._start_clock()
-            self.heard_seconds += len(samples) / self._facts.input_rate
-            self._replay_seconds += len(samples) / self._facts.input_rate
+            self.heard_seconds += len(samples) / self._model.input_rate
+            self._replay_seconds += len(samples) / self._model.input_rate
             self._input("audio", samples.tobytes())
 
     def _mark(self, *message: Any) -> None:

@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from antiphon.api.doorbell import Doorbell
+from antiphon.api.loop_waker import LoopWaker
 from antiphon.api.session import Session
 from antiphon.scheduler.errors import AntiphonError, Closed
 from antiphon.scheduler.events import Audio, Event, ResponseEnd, Text, ToolCall
 from antiphon.scheduler.inputs import Note, Request
-from antiphon.scheduler.session import Kind, Plan
-from antiphon.server.worker.channel import WINDOW, Asked, Pipe, Refused
+from antiphon.scheduler.session import Kind, SessionPlan
+from antiphon.server.worker.channel import WINDOW, Asked, Channel, Refused
 
 REMEMBERED_RESPONSES = 64  # that can still be truncated
 
 
-class Hosted:
-    def __init__(self, key: int, session: Session, plan: Plan, pipe: Pipe, bell: Doorbell) -> None:
+class WorkerSession:
+    def __init__(self, key: int, session: Session, plan: SessionPlan, pipe: Channel, waker: LoopWaker) -> None:
         self.plan = plan
         self._key, self._session, self._pipe = key, session, pipe
-        self._wake = lambda: bell.ring(self.woken)
+        self._wake = lambda: waker.call_soon(self.woken)
         self._credit = WINDOW
         self._waiting = False  # for the engine to call `_wake`
         self._held = self._closed = False  # `_held` is for as long as it is being opened again
@@ -89,7 +89,9 @@ class Hosted:
         self._session._ask_to_close()
         return self._session.aclose()
 
-    async def reopen(self, start: Callable[[Plan], Session], plan: Plan, replay: list[tuple[Any, ...]]) -> bool:
+    async def reopen(
+        self, start: Callable[[SessionPlan], Session], plan: SessionPlan, replay: list[tuple[Any, ...]]
+    ) -> bool:
         """False if it has begun to answer `replay`. If the new plan finds no room, the old one takes its place."""
         if replay and self._responses and self.plan.kind is not Kind.FRAME:
             return False

@@ -25,7 +25,7 @@ from antiphon.profiling.benchmarks import codec_precision, token2wav_bench
 from antiphon.profiling.gpu_check.graph_check import rerun
 from antiphon.profiling.peers.token2wav_peer import Peer, build_flow, flow_yaml
 from antiphon.scheduler.scheduler import Scheduler
-from antiphon.scheduler.session import Kind, Plan
+from antiphon.scheduler.session import Kind, SessionPlan
 
 CPU = torch.device("cpu")
 YAML, WEIGHTS = "assets/token2wav/flow.yaml", "assets/token2wav/flow.pt"
@@ -69,7 +69,7 @@ class Rig:
                     await utterance.feed(codes, final and number == len(feeds))
 
         sessions = [
-            scheduler.open(Plan(lambda s, script=script: converse(s, script), Kind.SPEECH, seed=seed))
+            scheduler.open(SessionPlan(lambda s, script=script: converse(s, script), Kind.SPEECH, seed=seed))
             for script, seed in zip(scripts, seeds or [0] * len(scripts), strict=True)
         ]
         self.memory.follow(scheduler.fresh)

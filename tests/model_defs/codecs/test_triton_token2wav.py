@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import antiphon
-from antiphon.kernels import chunk_attention, conv
+from antiphon.kernels import chunk_attention, conv, guided_euler, modulated_norm, normed_taps
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.codecs.token2wav.codec import Timbre
@@ -21,7 +21,7 @@ def test_the_flow_in_half_precision_on_triton_is_close_to_float32_on_torch(monke
     voice = codes[0, 0], torch.randn(SPEAKER_WIDTH, generator=random), torch.randn(60, MELS, generator=random)
 
     def choose(triton):
-        for module in (conv, flow, taps):
+        for module in (chunk_attention, conv, guided_euler, modulated_norm, normed_taps):
             monkeypatch.setattr(module, "use_triton", lambda tensor: triton or tensor.is_cuda)
 
     def mel(device, precision, triton):

@@ -9,7 +9,7 @@ from harness import load
 from antiphon.engine.runner import Runner
 from antiphon.engine.startup import check_kernels, prepare
 from antiphon.kernels import conv
-from antiphon.kernels.support import tuning as _tuning
+from antiphon.kernels.support import tuning
 from antiphon.model_defs.base.model import Precision
 from antiphon.model_defs.loading.weights import Weights
 
@@ -32,7 +32,7 @@ def test_every_kernel_equals_its_reference_after_tuning(model, monkeypatch, tmp_
         memory = runtime._engine.memory
         runner = Runner(memory.device, None)
         monkeypatch.setattr(runner, "warm_up", lambda *_: None)
-        prepare(runner, runtime._model.stages, memory, _tuning.tuning("interpreter", each_is_faster))
+        prepare(runner, runtime._model.stages, memory, tuning.tuning("interpreter", each_is_faster))
     assert (tmp_path / "antiphon" / "tuning.json").exists()
 
 

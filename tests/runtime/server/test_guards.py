@@ -17,10 +17,10 @@ from websockets.exceptions import InvalidStatus
 
 from antiphon.scheduler.errors import InvalidInput
 from antiphon.server.app import make_app
-from antiphon.server.config import Config, WireLimits
+from antiphon.server.config import Config, ServerLimits
 from antiphon.server.protocols.realtime.duplex import Duplex
 from antiphon.server.transport.json_fields import parse
-from antiphon.server.worker.client import Link
+from antiphon.server.worker.client import WorkerClient
 
 KEY = "s3cret-key"
 BEARER = {"Authorization": f"Bearer {KEY}"}
@@ -53,7 +53,7 @@ def status(server, path="/v1/realtime", **how):
 
 def test_the_key_covers_every_route_but_the_page_health_and_metrics(keyed):
     statuses = {}
-    for route in make_app(Link(Config(load=None))).routes:
+    for route in make_app(WorkerClient(Config(load=None))).routes:
         if isinstance(route, WebSocketRoute):
             statuses[route.path] = status(keyed, route.path, additional_headers={"Authorization": "Bearer wrong"})
         else:
@@ -131,13 +131,13 @@ def test_idle_and_surplus_connections_are_ended(keyed):
 )
 def test_json_past_a_limit_is_refused(text, cause):
     with pytest.raises(InvalidInput, match=cause):
-        parse(text, WireLimits())
+        parse(text, ServerLimits())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_as_it_is_saved_and_at_the_limit_of_nesting_is_read(encoding):
     text = '{"é": "{{[[", "a":' + '{"a":' * 31 + "1" + "}" * 32
-    assert parse(text.encode(encoding), WireLimits()).text("é") == "{{[["
+    assert parse(text.encode(encoding), ServerLimits()).text("é") == "{{[["
 
 
 def test_a_reader_that_stops_pauses_only_its_own_session_and_then_gets_everything(server):

@@ -13,8 +13,8 @@ from scripted import last_prompt, scripted
 from serving import tiny
 
 from antiphon.scheduler.events import Audio
-from antiphon.server.config import WireLimits
-from antiphon.server.protocols.realtime.client_events import Conversation, _parsed
+from antiphon.server.config import ServerLimits
+from antiphon.server.protocols.realtime.client_events import ClientEvents, _parsed
 from antiphon.server.protocols.realtime.duplex import Duplex
 from antiphon.server.protocols.realtime.pcm import DELTA_BYTES, Decoder, Encoder, Format
 
@@ -345,7 +345,7 @@ def test_an_event_is_known_only_by_its_exact_type(server):
             assert caller.error()["code"] == "unknown_event"
 
 
-@pytest.mark.parametrize("dialect", [Conversation, Duplex])
+@pytest.mark.parametrize("dialect", [ClientEvents, Duplex])
 def test_every_handler_has_its_type_of_event(dialect):
     handlers = {name for name in dir(dialect) if name.startswith("on_")}
     assert handlers == {"on_" + kind.replace(".", "_") for kind in dialect.event_types}
@@ -353,8 +353,8 @@ def test_every_handler_has_its_type_of_event(dialect):
 
 @pytest.mark.parametrize("output", ['"Paris", "temp": 20', '1, "output": 2', "Paris", "", "[" * 100 + "]" * 100])
 def test_a_tools_output_that_is_not_one_json_value_stays_text(output):
-    assert _parsed(output, WireLimits()) == output
-    assert _parsed(json.dumps([output[:20]]), WireLimits()) == [output[:20]]
+    assert _parsed(output, ServerLimits()) == output
+    assert _parsed(json.dumps([output[:20]]), ServerLimits()) == [output[:20]]
 
 
 def test_an_update_that_follows_a_request_does_not_have_it_answered_twice():

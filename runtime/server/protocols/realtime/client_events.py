@@ -11,25 +11,25 @@ from antiphon.model_defs.base.notes import Aside, EndSpeech, Listen, Said
 from antiphon.scheduler.errors import AntiphonError, Closed, InvalidInput, QueueFull, Unsupported
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.session import Kind
-from antiphon.server.config import WireLimits
+from antiphon.server.config import ServerLimits
 from antiphon.server.protocols.realtime.items import KEPT_ITEMS, new_item
-from antiphon.server.protocols.realtime.outbox import BetaLine, Json, new_id
+from antiphon.server.protocols.realtime.outbox import BetaOutbox, Json, new_id
 from antiphon.server.protocols.realtime.pcm import Decoder
-from antiphon.server.protocols.realtime.reply import Order, Reply
-from antiphon.server.protocols.realtime.server_events import Speaking
+from antiphon.server.protocols.realtime.reply import Reply, ResponseOptions
+from antiphon.server.protocols.realtime.server_events import ServerEvents
 from antiphon.server.protocols.realtime.settings import Settings
 from antiphon.server.tasks import until_first
-from antiphon.server.transport.errors import Coded, Idle, TooFast
-from antiphon.server.transport.json_fields import Fields, parse
+from antiphon.server.transport.errors import Idle, ProtocolError, TooFast
+from antiphon.server.transport.json_fields import JsonFields, parse
 from antiphon.server.transport.sockets import as_json
 
 GREETING = "Hello."  # stands in for the user when a client asks the model to speak first
-MOST_ORDERS = 256
+MOST_REQUESTED = 256
 ID_CHARACTERS = 256
 METADATA_CHARACTERS = 2**14
 
 
-class Conversation:
+class ClientEvents:
     """Each `on_` method takes the client's event of that name."""
 
     nothing_to_cancel: ClassVar[str] = "response_cancel_not_active"
@@ -42,10 +42,10 @@ class Conversation:
         }
     )
 
-    def __init__(self, out: Speaking) -> None:
+    def __init__(self, out: ServerEvents) -> None:
         self.id = new_id("sess")
-        self.out, self.line, self.session = out, out.line, out.session
-        self.facts = out.settings.facts
+        self.out, self.outbox, self.session = out, out.outbox, out.session
+        self.model = out.settings.model
         self.closed = False
         self._applied = out.settings  # what the engine has. It differs while one response has settings of its own
         self._decoder = Decoder()
@@ -60,22 +60,22 @@ class Conversation:
         return self.out.settings
 
     def report(self) -> Json:
-        flat = isinstance(self.line, BetaLine)
-        return {"id": self.id} | self.settings.report(flat, self.line.socket.link.config.instructions)
+        flat = isinstance(self.outbox, BetaOutbox)
+        return {"id": self.id} | self.settings.report(flat, self.outbox.socket.worker.config.instructions)
 
     async def run(self) -> None:
-        await self.line.flush()
+        await self.outbox.flush()
         await until_first(self._listen(), self.out.run())
 
     async def _listen(self) -> None:
         while not self.closed:
-            event_id, emitted = None, self.line.emitted
+            event_id, emitted = None, self.outbox.emitted
             try:
-                event = await self.line.socket.receive()
-                emitted, event_id = self.line.emitted, event.text("event_id", ID_CHARACTERS)
+                event = await self.outbox.socket.receive()
+                emitted, event_id = self.outbox.emitted, event.text("event_id", ID_CHARACTERS)
                 kind = event.required("type", event.text("type", ID_CHARACTERS))
                 if kind not in self.event_types:
-                    raise Coded("unknown_event", f"there is no event of the type {kind!r}")
+                    raise ProtocolError("unknown_event", f"there is no event of the type {kind!r}")
                 await getattr(self, f"on_{kind.replace('.', '_')}")(event)
             except (Idle, TooFast):
                 raise
@@ -83,99 +83,99 @@ class Conversation:
                 continue
             except AntiphonError as error:
                 self.out.refuse(error, event_id)
-            if self.line.emitted != emitted:  # audio is still taken from a client that is slow to read
-                await self.line.flush()
+            if self.outbox.emitted != emitted:  # audio is still taken from a client that is slow to read
+                await self.outbox.flush()
 
-    async def on_session_update(self, event: Fields) -> None:
+    async def on_session_update(self, event: JsonFields) -> None:
         await self._change(await self._updated(event.object("session")))
-        self.line.emit("session.updated", session=self.report())
+        self.outbox.emit("session.updated", session=self.report())
 
-    async def on_input_audio_buffer_append(self, event: Fields) -> None:
+    async def on_input_audio_buffer_append(self, event: JsonFields) -> None:
         data = event.required("audio", event.binary("audio"))
         if not self.settings.manual:
             await self._hear(data)
-        elif self.settings.input.seconds(len(self._buffer) + len(data)) > (most := self.facts.limits.input_seconds):
+        elif self.settings.input.seconds(len(self._buffer) + len(data)) > (most := self.model.limits.input_seconds):
             raise QueueFull(f"the input buffer holds at most {most:g} s (limit: input_seconds)")
         else:
             self._buffer += data
 
-    async def on_input_audio_buffer_commit(self, event: Fields) -> None:
+    async def on_input_audio_buffer_commit(self, event: JsonFields) -> None:
         settings = self.settings
-        if self.facts.kind is Kind.SPEECH or (settings.manual and not self._buffer):
-            raise Coded("input_audio_buffer_commit_empty", "the input buffer holds no audio")
+        if self.model.kind is Kind.SPEECH or (settings.manual and not self._buffer):
+            raise ProtocolError("input_audio_buffer_commit_empty", "the input buffer holds no audio")
         data, self._buffer = bytes(self._buffer), bytearray()
         await self._hear_turn(data)
-        if self.facts.kind is Kind.FRAME:
+        if self.model.kind is Kind.FRAME:
             self.session.commit()
         if settings.manual or not settings.detects:  # or else the model reports the end of the speech itself
             self.out.commit_item(new_id("item"), transcribed=settings.detects)
 
-    async def on_input_audio_buffer_clear(self, event: Fields) -> None:
+    async def on_input_audio_buffer_clear(self, event: JsonFields) -> None:
         self._buffer.clear()
         if not self.settings.manual:
             self.session.note(EndSpeech(keep=False))
-        self.line.emit("input_audio_buffer.cleared")
+        self.outbox.emit("input_audio_buffer.cleared")
 
-    async def on_conversation_item_create(self, event: Fields) -> None:
+    async def on_conversation_item_create(self, event: JsonFields) -> None:
         given, after = event.object("item"), event.text("previous_item_id", ID_CHARACTERS)
         item_id = given.text("id", ID_CHARACTERS) or new_id("item")
         if item_id in self.out.items.known:
-            raise Coded("item_create_duplicate_item_id", f"there is already an item {item_id!r}")
+            raise ProtocolError("item_create_duplicate_item_id", f"there is already an item {item_id!r}")
         kind = given.choice("type", ("message", "function_call", "function_call_output")) or "message"
         if kind == "message":
             item = await self._take_message(item_id, given)
         else:
             names = ("call_id", "name", "arguments") if kind == "function_call" else ("call_id", "output")
-            most = self.facts.limits.input_characters
+            most = self.model.limits.input_characters
             item = new_item(item_id, kind) | {name: given.required(name, given.text(name, most)) for name in names}
             if kind == "function_call":
                 self._past_calls.append(item["call_id"])
             elif item["call_id"] in self._past_calls:
                 self._past_calls.remove(item["call_id"])
             else:
-                self.session.reply(item["call_id"], _parsed(item["output"], self.line.socket.link.config.limits))
+                self.session.reply(item["call_id"], _parsed(item["output"], self.outbox.socket.worker.config.limits))
         self.out.items.add(item, after)
         self.out.items.finish(item)
 
-    async def on_conversation_item_truncate(self, event: Fields) -> None:
+    async def on_conversation_item_truncate(self, event: JsonFields) -> None:
         item_id = event.required("item_id", event.text("item_id", ID_CHARACTERS))
         asked = event.required("audio_end_ms", event.number("audio_end_ms")) / 1000
         seconds = self._truncate(reply, asked) if (reply := self._reply_of(item_id)) else 0.0
-        self.line.emit(
+        self.outbox.emit(
             "conversation.item.truncated", item_id=item_id, content_index=0, audio_end_ms=round(seconds * 1000)
         )
 
-    async def on_conversation_item_delete(self, event: Fields) -> None:
+    async def on_conversation_item_delete(self, event: JsonFields) -> None:
         item_id = event.required("item_id", event.text("item_id", ID_CHARACTERS))
         if reply := self._reply_of(item_id):
             self._truncate(reply, 0.0)
         self.out.items.forget(item_id)
-        self.line.emit("conversation.item.deleted", item_id=item_id)
+        self.outbox.emit("conversation.item.deleted", item_id=item_id)
 
-    async def on_conversation_item_retrieve(self, event: Fields) -> None:
+    async def on_conversation_item_retrieve(self, event: JsonFields) -> None:
         if not (item := self.out.items.known.get(item_id := event.text("item_id", ID_CHARACTERS) or "")):
-            raise Coded("item_retrieve_invalid_item_id", f"there is no item {item_id!r}")
-        self.line.emit("conversation.item.retrieved", item=item)
+            raise ProtocolError("item_retrieve_invalid_item_id", f"there is no item {item_id!r}")
+        self.outbox.emit("conversation.item.retrieved", item=item)
 
-    async def on_response_create(self, event: Fields) -> None:
+    async def on_response_create(self, event: JsonFields) -> None:
         given, out = event.object("response"), self.out
         metadata = given.object("metadata").values or None
         if len(as_json(metadata)) > METADATA_CHARACTERS:
             raise InvalidInput(f"response.metadata may have at most {METADATA_CHARACTERS:,} characters")
-        if self.facts.kind is Kind.FRAME:  # it is always responding, so the rest goes out under the new name
+        if self.model.kind is Kind.FRAME:  # it is always responding, so the rest goes out under the new name
             out.end(Reason.COMPLETE)
-            out.begin(Order(self.settings, metadata))
+            out.begin(ResponseOptions(self.settings, metadata))
             return
-        if len(out.orders) >= MOST_ORDERS:
-            raise QueueFull(f"{MOST_ORDERS} responses are already waiting")
+        if len(out.requested) >= MOST_REQUESTED:
+            raise QueueFull(f"{MOST_REQUESTED} responses are already waiting")
         aside = given.choice("conversation", ("auto", "none")) == "none"
         text = " ".join(filter(None, (self._words(item) for item in given.objects("input"))))
         settings, note = await self.settings.updated(given), None
-        reads_script = self.facts.kind is Kind.SPEECH and not text
-        if self.facts.kind is Kind.SPEECH:
+        reads_script = self.model.kind is Kind.SPEECH and not text
+        if self.model.kind is Kind.SPEECH:
             text = text or " ".join(self._script)
         elif aside:
-            if Aside not in self.facts.notes or not settings.audio or not text:
+            if Aside not in self.model.notes or not settings.audio or not text:
                 raise Unsupported(
                     "a response outside the conversation can only read its input aloud, with cascade's voice"
                 )
@@ -186,31 +186,31 @@ class Conversation:
                 text or GREETING * (not out.items.known),
                 replace(settings, instructions=self.settings.instructions),
             )
-        if not await self._apply(settings) and self.facts.kind is Kind.SPEECH:
+        if not await self._apply(settings) and self.model.kind is Kind.SPEECH:
             raise Unsupported("this model's settings cannot change until the response before this one is done")
-        self._ask(Order(replace(self._applied, output=settings.output), metadata, aside), text, note)
+        self._ask(ResponseOptions(replace(self._applied, output=settings.output), metadata, aside), text, note)
         if reads_script:  # only now, so that a refused request can be tried again
             self._script = []
-        if self.facts.revises:
+        if self.model.revises:
             await self._apply(self.settings)
-        elif self.facts.kind is Kind.TURN:  # what it began with holds for the rest of the call
+        elif self.model.kind is Kind.TURN:  # what it began with holds for the rest of the call
             out.settings = replace(self._applied, **self.settings.of_the_wire())
 
-    async def on_response_cancel(self, event: Fields) -> None:
+    async def on_response_cancel(self, event: JsonFields) -> None:
         out, named = self.out, event.text("response_id", ID_CHARACTERS)
-        active = out.reply and out.reply.id == named if named else out.reply or out.orders or out.expecting
+        active = out.reply and out.reply.id == named if named else out.reply or out.requested or out.expecting
         if not active:
-            raise Coded(self.nothing_to_cancel, "Cancellation failed: no such response is in progress")
+            raise ProtocolError(self.nothing_to_cancel, "Cancellation failed: no such response is in progress")
         self._cancel()
 
-    async def _updated(self, session: Fields) -> Settings:
+    async def _updated(self, session: JsonFields) -> Settings:
         return await self.settings.updated(session)
 
     async def _change(self, wanted: Settings) -> None:
         """When it is too late for the model to change, only what concerns the wire does."""
         if not await self._apply(wanted):
             wanted = replace(self.settings, input=wanted.input, output=wanted.output, detection=wanted.detection)
-            if self.facts.revises:  # only the seed was too late
+            if self.model.revises:  # only the seed was too late
                 await self._apply(wanted)
         self.out.settings = wanted
         if self._buffer and not wanted.manual:
@@ -234,26 +234,26 @@ class Conversation:
         self.session.note(EndSpeech())
         self._unanswered = True
 
-    async def _take_message(self, item_id: str, given: Fields) -> Json:
+    async def _take_message(self, item_id: str, given: JsonFields) -> Json:
         role, text = given.required("role", given.choice("role", ("user", "assistant", "system"))), self._words(given)
         content: list[Json] = [{"type": "output_text" if role == "assistant" else "input_text", "text": text}]
         item = new_item(item_id, role=role, content=content)
         if role == "system":
             joined = f"{self.report()['instructions'] or ''}\n\n{text}".strip()
-            await self._change(await self.settings.updated(Fields({"instructions": joined})))
+            await self._change(await self.settings.updated(JsonFields({"instructions": joined})))
         elif role == "assistant":
             self.session.note(Said(text))
             self._unanswered = False
-        elif self.facts.kind is Kind.SPEECH and text:
+        elif self.model.kind is Kind.SPEECH and text:
             # Spaces will join them.
             if sum(map(len, self._script)) + len(self._script) + len(text) > (
-                most := self.facts.limits.input_characters
+                most := self.model.limits.input_characters
             ):
                 raise QueueFull(f"at most {most:,} characters may wait for a response (limit: input_characters)")
             self._script.append(text)
         else:
             audio = b"".join(part.binary("audio") or b"" for part in given.objects("content"))
-            if text and self.facts.kind is not Kind.FRAME:  # agents send their context to any model
+            if text and self.model.kind is not Kind.FRAME:  # agents send their context to any model
                 self.session.send_text(" " * self._unanswered + text)
                 self._unanswered = True
             if audio:
@@ -263,26 +263,28 @@ class Conversation:
                     self.out.untranscribed.append(item)
         return item
 
-    def _words(self, item: Fields) -> str:
+    def _words(self, item: JsonFields) -> str:
         words = []
         for part in item.objects("content"):
             if "image" in (part.text("type") or ""):
                 raise Unsupported("pictures are not supported: send audio or text")
             words.append(part.text("text") or (not part.values.get("audio") and part.text("transcript")) or "")
-        return Fields({"text": " ".join(filter(None, words))}).text("text", self.facts.limits.input_characters) or ""
+        return (
+            JsonFields({"text": " ".join(filter(None, words))}).text("text", self.model.limits.input_characters) or ""
+        )
 
-    def _ask(self, order: Order, text: str, note: Aside | None) -> None:
+    def _ask(self, options: ResponseOptions, text: str, note: Aside | None) -> None:
         if note:
             self.session.note(note)
         elif text:
             self.session.send_text(text)
         self.session.ask(tag := next(self._tags))
-        self.out.orders[tag] = order
-        self._unanswered &= order.aside
+        self.out.requested[tag] = options
+        self._unanswered &= options.aside
 
     def _cancel(self) -> None:
         self.session.cancel()
-        self.out.withdrawn = bool(self.out.reply or self.out.orders or self.out.expecting)
+        self.out.withdrawn = bool(self.out.reply or self.out.requested or self.out.expecting)
         self.out.end(Reason.CANCELLED, "client_cancelled")
 
     def _reply_of(self, item_id: str) -> Reply | None:
@@ -297,7 +299,7 @@ class Conversation:
         return min(seconds, reply.seconds)
 
 
-def _parsed(output: str, limits: WireLimits) -> object:
+def _parsed(output: str, limits: ServerLimits) -> object:
     """A tool's output is a string on the wire, and most often holds JSON."""
     with suppress(InvalidInput, ValueError):
         parse(f'{{"output": {output}}}', limits)  # for its limits. Text that is not one value may pass it

@@ -7,23 +7,23 @@ from antiphon.model_defs.base.notes import Listen
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Event, Listened, Reason
 from antiphon.scheduler.session import Kind
-from antiphon.server.protocols.realtime.client_events import ID_CHARACTERS, Conversation
+from antiphon.server.protocols.realtime.client_events import ID_CHARACTERS, ClientEvents
 from antiphon.server.protocols.realtime.outbox import Journal, Json
 from antiphon.server.protocols.realtime.pcm import Format
 from antiphon.server.protocols.realtime.reply import Reply
-from antiphon.server.protocols.realtime.server_events import Speaking
+from antiphon.server.protocols.realtime.server_events import ServerEvents
 from antiphon.server.protocols.realtime.settings import Settings, read_format, read_rate
-from antiphon.server.transport.errors import Coded
-from antiphon.server.transport.json_fields import Fields
-from antiphon.server.worker.channel import Facts
+from antiphon.server.transport.errors import ProtocolError
+from antiphon.server.transport.json_fields import JsonFields
+from antiphon.server.worker.channel import ModelInfo
 
 
-def default_settings(facts: Facts) -> Settings:
-    extra = {"report_listening": True} if "report_listening" in facts.settings else {}
-    return Settings(facts, input=Format("pcm16", 16_000), extra=extra)
+def default_settings(model: ModelInfo) -> Settings:
+    extra = {"report_listening": True} if "report_listening" in model.settings else {}
+    return Settings(model, input=Format("pcm16", 16_000), extra=extra)
 
 
-async def updated(old: Settings, session: Fields) -> Settings:
+async def updated(old: Settings, session: JsonFields) -> Settings:
     """Here it is `auto_response` that makes turns manual, and a `turn_detection` of null does not."""
     new, extra = await old.updated(session), session.object("extra_body")
     automatic = old.detection.on if (flag := extra.flag("auto_response")) is None else flag
@@ -48,11 +48,11 @@ class DuplexReply(Reply):
         return {"format": form.encoding, "sample_rate_hz": form.rate, "metadata": so_far}
 
     def _response(self, status: str, details: Json | None = None) -> Json:
-        metadata = (self._order.metadata or {}) | {"playback": {"sent_ms": round(self.seconds * 1000)}}
+        metadata = (self._options.metadata or {}) | {"playback": {"sent_ms": round(self.seconds * 1000)}}
         return super()._response(status, details) | {"metadata": metadata}
 
 
-class DuplexSpeaking(Speaking):
+class DuplexServerEvents(ServerEvents):
     reply_type = DuplexReply
     session_id = ""
 
@@ -64,24 +64,24 @@ class DuplexSpeaking(Speaking):
             "status": "listening",
             "metadata": {"model_listen": not event.forced},
         }
-        return self.line.emit(
+        return self.outbox.emit(
             "response.listen", session_id=self.session_id, epoch=self.session.response, response=response
         )
 
 
-class Duplex(Conversation):
+class DuplexClientEvents(ClientEvents):
     nothing_to_cancel: ClassVar[str] = "response_not_active"
-    event_types = Conversation.event_types | {"playback.ack", "session.heartbeat", "session.event_ack", "session.close"}
-    line: Journal
+    event_types = ClientEvents.event_types | {"playback.ack", "session.heartbeat", "session.event_ack", "session.close"}
+    outbox: Journal
 
-    def __init__(self, out: DuplexSpeaking) -> None:
+    def __init__(self, out: DuplexServerEvents) -> None:
         super().__init__(out)
         out.session_id = self.id
 
     def report(self) -> Json:
-        return {"id": self.id} | self.settings.report(True, self.line.socket.link.config.instructions)
+        return {"id": self.id} | self.settings.report(True, self.outbox.socket.worker.config.instructions)
 
-    def seed(self, session: Fields) -> None:
+    def seed(self, session: JsonFields) -> None:
         """The opening text is the user's first turn."""
         names = ("duplex_initial_user_text", "initial_user_text")
         texts = (holder.text(name) for holder in (session.object("extra_body"), session) for name in names)
@@ -89,7 +89,7 @@ class Duplex(Conversation):
             self.session.send_text(text)
             self.session.commit()
 
-    async def on_input_audio_buffer_append(self, event: Fields) -> None:
+    async def on_input_audio_buffer_append(self, event: JsonFields) -> None:
         if event.items("video_frames"):
             raise Unsupported("camera frames are not supported: send audio or text")
         if (form := read_format(self.settings.input, event, event, "format")) != self.settings.input:
@@ -97,44 +97,46 @@ class Duplex(Conversation):
         if event.flag("force_barge_in"):
             self._cancel()
         if event.flag("force_listen") and not self.settings.manual:
-            if Listen not in self.facts.notes:
-                raise Unsupported(f"{self.facts.model} does not support force_listen")
+            if Listen not in self.model.notes:
+                raise Unsupported(f"{self.model.name} does not support force_listen")
             self.session.note(Listen(form.seconds(len(event.binary("audio") or b""))), flush=False)
         await super().on_input_audio_buffer_append(event)
 
-    async def on_input_audio_buffer_commit(self, event: Fields) -> None:
+    async def on_input_audio_buffer_commit(self, event: JsonFields) -> None:
         respond = event.flag("response_create")
         await super().on_input_audio_buffer_commit(event)
-        if self.facts.kind is Kind.TURN and (not self.settings.manual if respond is None else respond):
+        if self.model.kind is Kind.TURN and (not self.settings.manual if respond is None else respond):
             self.session.commit()
             self._unanswered = False
 
-    async def on_playback_ack(self, event: Fields) -> None:
+    async def on_playback_ack(self, event: JsonFields) -> None:
         played_ms = event.required("played_ms", event.number("played_ms"))
         response_id, item_id = event.text("response_id", ID_CHARACTERS), event.text("item_id", ID_CHARACTERS)
         if response_id and item_id and item_id != f"item_{response_id}":
-            raise Coded("playback_item_mismatch", f"{item_id!r} is not the item of the response {response_id!r}")
+            raise ProtocolError(
+                "playback_item_mismatch", f"{item_id!r} is not the item of the response {response_id!r}"
+            )
         named = item_id or (response_id and f"item_{response_id}")
         reply = self._reply_of(named) if named else next(reversed(self.out.replies), None)
         if named and not reply:
-            raise Coded("playback_item_not_found", f"there is no item {named!r}")
+            raise ProtocolError("playback_item_not_found", f"there is no item {named!r}")
         truncate = bool(event.flag("truncate"))
         if reply and truncate:
             self._truncate(reply, played_ms / 1000)
         played_ms = min(round(played_ms), round(reply.seconds * 1000)) if reply else 0
         details = {"item_id": reply and reply.item_id, "played_ms": played_ms, "committed_ms": played_ms}
         details |= {"truncate": truncate, "history_committed": bool(reply)}
-        self.line.emit("playback.acknowledged", session_id=self.id, event=details)
+        self.outbox.emit("playback.acknowledged", session_id=self.id, event=details)
 
-    async def on_session_heartbeat(self, event: Fields) -> None:
-        self.line.emit("session.heartbeat_ack", session_id=self.id)
+    async def on_session_heartbeat(self, event: JsonFields) -> None:
+        self.outbox.emit("session.heartbeat_ack", session_id=self.id)
 
-    async def on_session_event_ack(self, event: Fields) -> None:
-        self.line.acknowledge(event.required("server_event_seq", event.number("server_event_seq", whole=True)))
+    async def on_session_event_ack(self, event: JsonFields) -> None:
+        self.outbox.acknowledge(event.required("server_event_seq", event.number("server_event_seq", whole=True)))
 
-    async def on_session_close(self, event: Fields) -> None:
+    async def on_session_close(self, event: JsonFields) -> None:
         self.out.end(Reason.CANCELLED, "client_cancelled")
         self.closed = True
 
-    async def _updated(self, session: Fields) -> Settings:
+    async def _updated(self, session: JsonFields) -> Settings:
         return await updated(self.settings, session)

@@ -1,14 +1,14 @@
 """The conversation as the client sees it: a list of items."""
 
-from antiphon.server.protocols.realtime.outbox import Json, Line
+from antiphon.server.protocols.realtime.outbox import Json, Outbox
 
 KEPT_ITEMS = 256
 
 
 class Items:
-    def __init__(self, line: Line) -> None:
+    def __init__(self, outbox: Outbox) -> None:
         self.known: dict[str, Json] = {}  # in order of arrival
-        self._line = line
+        self._outbox = outbox
         self._previous: dict[str, str | None] = {}
 
     @property
@@ -21,10 +21,10 @@ class Items:
         self.known[item["id"]] = item
         if len(self.known) > KEPT_ITEMS:
             self.forget(next(iter(self.known)))
-        self._line.emit("conversation.item.added", previous_item_id=self._previous[item["id"]], item=item)
+        self._outbox.emit("conversation.item.added", previous_item_id=self._previous[item["id"]], item=item)
 
     def finish(self, item: Json) -> None:
-        self._line.emit("conversation.item.done", previous_item_id=self._previous.get(item["id"]), item=item)
+        self._outbox.emit("conversation.item.done", previous_item_id=self._previous.get(item["id"]), item=item)
 
     def forget(self, item_id: str) -> None:
         self.known.pop(item_id, None)

@@ -19,7 +19,7 @@ def new_id(kind: str) -> str:
     return f"{kind}_{secrets.token_hex(12)}"
 
 
-class Line:
+class Outbox:
     def __init__(self, socket: Socket) -> None:
         self.socket = socket
         self.emitted = 0
@@ -45,7 +45,7 @@ class Line:
         self._unsent.append(text)
 
 
-class BetaLine(Line):
+class BetaOutbox(Outbox):
     """With the names that OpenAI's beta had."""
 
     def emit(self, kind: str, audio: bytes | None = None, /, **fields: Any) -> None:
@@ -67,7 +67,7 @@ def _beta_item(item: Json) -> Json:
     return item | {"content": parts} if parts else item
 
 
-class Journal(Line):
+class Journal(Outbox):
     """Numbers its events, and keeps them until they are acknowledged, so that another socket can be given the rest."""
 
     def __init__(self, socket: Socket) -> None:
@@ -93,5 +93,5 @@ class Journal(Line):
         super()._queue(text)
         self._kept.append(text)
         self._bytes += len(text)
-        while self._bytes > self.socket.link.config.limits.journal_bytes:
+        while self._bytes > self.socket.worker.config.limits.journal_bytes:
             self._bytes -= len(self._kept.popleft())

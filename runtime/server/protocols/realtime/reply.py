@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from antiphon.scheduler.events import Audio, Reason, ToolCall
 from antiphon.server.protocols.realtime.items import Items, new_item
-from antiphon.server.protocols.realtime.outbox import Json, Line, new_id
+from antiphon.server.protocols.realtime.outbox import Json, Outbox, new_id
 from antiphon.server.protocols.realtime.pcm import Encoder
 from antiphon.server.protocols.realtime.settings import Settings
 from antiphon.server.transport.sockets import as_json
@@ -13,7 +13,7 @@ from antiphon.server.transport.sockets import as_json
 KEPT_CHARACTERS = 20_000  # of a transcript, for its `.done` events: a frame model's response has no end of its own
 
 
-class Order(NamedTuple):
+class ResponseOptions(NamedTuple):
     """What a response was asked for with."""
 
     settings: Settings
@@ -22,19 +22,19 @@ class Order(NamedTuple):
 
 
 class Reply:
-    def __init__(self, line: Line, items: Items, order: Order, number: int) -> None:
+    def __init__(self, outbox: Outbox, items: Items, options: ResponseOptions, number: int) -> None:
         self.id = new_id("resp")
         self.item_id = f"item_{self.id}"
         self.number = number  # among the session's responses
         self.seconds = 0.0
-        self._line, self._items, self._order = line, items, order
-        self._aloud = order.settings.audio
-        self._encoder = Encoder(order.settings.output)
+        self._outbox, self._items, self._options = outbox, items, options
+        self._aloud = options.settings.audio
+        self._encoder = Encoder(options.settings.output)
         self._place = {"response_id": self.id, "item_id": self.item_id, "output_index": 0, "content_index": 0}
         self._message: Json | None = None
         self._output: list[Json] = []
         self._text = ""
-        line.emit("response.created", response=self._response("in_progress"))
+        outbox.emit("response.created", response=self._response("in_progress"))
 
     def say(self, audio: Audio) -> None:
         self._begin()
@@ -57,8 +57,8 @@ class Reply:
             "call_id": call.id,
         }
         item |= {"status": "completed", "arguments": as_json(call.arguments)}
-        self._line.emit("response.function_call_arguments.delta", **place, delta=item["arguments"])
-        self._line.emit("response.function_call_arguments.done", **place, name=call.name, arguments=item["arguments"])
+        self._outbox.emit("response.function_call_arguments.delta", **place, delta=item["arguments"])
+        self._outbox.emit("response.function_call_arguments.done", **place, name=call.name, arguments=item["arguments"])
         self._finish(item)
         self.end(Reason.COMPLETE)
 
@@ -71,7 +71,7 @@ class Reply:
         }.get(reason, ("completed", None))
         self._end_message(status)
         details = None if status == "completed" else {"type": status, "reason": cause}
-        self._line.emit("response.done", response=self._response(status, details))
+        self._outbox.emit("response.done", response=self._response(status, details))
 
     def _response(self, status: str, details: Json | None = None) -> Json:
         return {
@@ -81,7 +81,7 @@ class Reply:
             "status_details": details,
             "output": self._output,
             "output_modalities": ["audio" if self._aloud else "text"],
-            "metadata": self._order.metadata,
+            "metadata": self._options.metadata,
         }
 
     def _audio_fields(self) -> Json:
@@ -97,7 +97,7 @@ class Reply:
     def _deltas(self, deltas: Iterable[bytes]) -> None:
         for data in deltas:
             self.seconds += self._encoder.format.seconds(len(data))
-            self._line.emit("response.output_audio.delta", data, **self._place, **self._audio_fields())
+            self._outbox.emit("response.output_audio.delta", data, **self._place, **self._audio_fields())
 
     def _end_message(self, status: str) -> None:
         if not (message := self._message):
@@ -121,16 +121,18 @@ class Reply:
 
     def _add(self, item: Json) -> None:
         self._output.append(item)
-        if not self._order.aside:
+        if not self._options.aside:
             self._items.add(item)
-        self._line.emit(
+        self._outbox.emit(
             "response.output_item.added", response_id=self.id, output_index=len(self._output) - 1, item=item
         )
 
     def _finish(self, item: Json) -> None:
-        self._line.emit("response.output_item.done", response_id=self.id, output_index=len(self._output) - 1, item=item)
-        if not self._order.aside:
+        self._outbox.emit(
+            "response.output_item.done", response_id=self.id, output_index=len(self._output) - 1, item=item
+        )
+        if not self._options.aside:
             self._items.finish(item)
 
     def _emit(self, name: str, **fields: Any) -> None:
-        self._line.emit(f"response.{name}", **self._place, **fields)
+        self._outbox.emit(f"response.{name}", **self._place, **fields)

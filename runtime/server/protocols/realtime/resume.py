@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from antiphon.scheduler.errors import AntiphonError
-from antiphon.server.protocols.realtime.duplex import Duplex
+from antiphon.server.protocols.realtime.duplex import DuplexClientEvents
 from antiphon.server.protocols.realtime.outbox import new_id
 from antiphon.server.tasks import until_first
-from antiphon.server.transport.errors import Coded, Idle, code_of
-from antiphon.server.transport.json_fields import Fields
+from antiphon.server.transport.errors import Idle, ProtocolError, code_of
+from antiphon.server.transport.json_fields import JsonFields
 from antiphon.server.transport.sockets import Gone, Socket
 
 PARTING_SECONDS = 1.0  # a socket that is being replaced may well be dead
@@ -24,9 +24,9 @@ class _Claim(NamedTuple):
 
 
 class Resumable:
-    def __init__(self, call: Duplex) -> None:
+    def __init__(self, call: DuplexClientEvents) -> None:
         self.token = secrets.token_urlsafe(24)
-        self._call, self._link = call, call.line.socket.link
+        self._call, self._worker = call, call.outbox.socket.worker
         self._tokens = [self.token]  # the one that was last used holds too: the new one may have been lost
         self._generation = 0
         self._claim: _Claim | None = None
@@ -36,7 +36,7 @@ class Resumable:
     async def run(self, resumable: dict[str, "Resumable"]) -> None:
         """Until the call ends, or has had no socket for too long."""
         call = self._call
-        if self._link.config.resumes:
+        if self._worker.config.resumes:
             resumable[call.id] = self
         try:
             while not await self._run_on_socket() and call.id in resumable:
@@ -50,15 +50,15 @@ class Resumable:
             if self._claim:
                 self._claim.released.set()
 
-    async def resume(self, socket: Socket, event: Fields) -> None:
+    async def resume(self, socket: Socket, event: JsonFields) -> None:
         """Returns once the call has done with this socket."""
         token = event.text("resume_token") or ""
         if not any(hmac.compare_digest(token.encode(), own.encode()) for own in self._tokens):
-            raise Coded("invalid_resume_token", "the resume token is wrong, or has been replaced")
+            raise ProtocolError("invalid_resume_token", "the resume token is wrong, or has been replaced")
         if self._claim:
-            raise Coded("session_resume_conflict", "another socket is resuming this session")
+            raise ProtocolError("session_resume_conflict", "another socket is resuming this session")
         last_received = event.number("last_received_server_event_seq", whole=True) or 0
-        if not self._call.line.holds_all_after(last_received):
+        if not self._call.outbox.holds_all_after(last_received):
             gap = {"session_id": self._call.id, "reason": "the events after that one are no longer kept"}
             await socket.send({"type": "session.resync_required", "event_id": new_id("event"), **gap})
             return
@@ -70,7 +70,7 @@ class Resumable:
 
     async def _run_on_socket(self) -> bool:
         """Whether the call is over."""
-        call, line = self._call, self._call.line
+        call, outbox = self._call, self._call.outbox
         with suppress(Gone):
             try:
                 await until_first(call.run(), self._claimed.wait())
@@ -82,22 +82,22 @@ class Resumable:
                 return await self._end("session.closed", "client_close")
             with suppress(TimeoutError):
                 replaced = {"type": "session.replaced", "event_id": new_id("event"), "session_id": call.id}
-                await asyncio.wait_for(line.socket.send(replaced), PARTING_SECONDS)
-                await asyncio.wait_for(line.socket.close(), PARTING_SECONDS)
+                await asyncio.wait_for(outbox.socket.send(replaced), PARTING_SECONDS)
+                await asyncio.wait_for(outbox.socket.close(), PARTING_SECONDS)
         return call.closed
 
     async def _end(self, name: str, reason: str) -> bool:
-        self._call.line.emit(name, session_id=self._call.id, reason=reason)
+        self._call.outbox.emit(name, session_id=self._call.id, reason=reason)
         self._call.session.close()  # first, so that the client's next call finds the room
         with suppress(Gone):
-            await self._call.line.flush()
+            await self._call.outbox.flush()
         return True
 
     async def _wait_for_claim(self) -> None:
         self._released.set()
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._link.config.limits.resume_seconds):
-                await until_first(self._claimed.wait(), self._link.stopping.wait())
+            async with asyncio.timeout(self._worker.config.limits.resume_seconds):
+                await until_first(self._claimed.wait(), self._worker.stopping.wait())
 
     def _move(self, claim: _Claim) -> None:
         self._claim, self._released = None, claim.released
@@ -105,9 +105,11 @@ class Resumable:
         self._generation += 1
         call = self._call
         greeting = {"type": "session.resumed", "session_id": call.id, "session": call.report()}
-        call.line.move_to(claim.socket, claim.last_received, greeting | self.keys())
+        call.outbox.move_to(claim.socket, claim.last_received, greeting | self.keys())
 
     def keys(self) -> dict[str, object]:
         return (
-            {"resume_token": self.token, "attachment_generation": self._generation} if self._link.config.resumes else {}
+            {"resume_token": self.token, "attachment_generation": self._generation}
+            if self._worker.config.resumes
+            else {}
         )

@@ -3,13 +3,13 @@
 from starlette.websockets import WebSocket
 
 from antiphon.server.protocols.realtime import duplex
-from antiphon.server.protocols.realtime.client_events import Conversation
-from antiphon.server.protocols.realtime.outbox import BetaLine, Journal, Line
+from antiphon.server.protocols.realtime.client_events import ClientEvents
+from antiphon.server.protocols.realtime.outbox import BetaOutbox, Journal, Outbox
 from antiphon.server.protocols.realtime.resume import Resumable
-from antiphon.server.protocols.realtime.server_events import Speaking, error_event
+from antiphon.server.protocols.realtime.server_events import ServerEvents, error_event
 from antiphon.server.protocols.realtime.settings import Settings
-from antiphon.server.transport.errors import Coded
-from antiphon.server.transport.json_fields import Fields
+from antiphon.server.transport.errors import ProtocolError
+from antiphon.server.transport.json_fields import JsonFields
 from antiphon.server.transport.sockets import Socket, accepted
 
 _YES = ("1", "true", "on")
@@ -24,34 +24,34 @@ async def converse(websocket: WebSocket) -> None:
             await _duplex(socket, websocket.app.state.resumable, waits or "model" not in query)
         else:
             beta = "realtime=v1" in socket.headers.get("openai-beta", "")
-            await _openai(BetaLine(socket) if beta else Line(socket))
+            await _openai(BetaOutbox(socket) if beta else Outbox(socket))
 
 
-async def _openai(line: Line) -> None:
+async def _openai(outbox: Outbox) -> None:
     """The server speaks first, so the session opens with the defaults and is then revised."""
-    link = line.socket.link
-    settings = Settings(link.facts)
-    async with link.open("realtime", **settings.options()) as session:
-        conversation = Conversation(Speaking(line, session, settings))
-        line.emit("session.created", session=conversation.report())
+    worker = outbox.socket.worker
+    settings = Settings(worker.model)
+    async with worker.open("realtime", **settings.options()) as session:
+        conversation = ClientEvents(ServerEvents(outbox, session, settings))
+        outbox.emit("session.created", session=conversation.report())
         await conversation.run()
 
 
 async def _duplex(socket: Socket, resumable: dict[str, Resumable], waits: bool) -> None:
-    first = await socket.receive(opening=True) if waits else Fields({"type": "session.update"})
+    first = await socket.receive(opening=True) if waits else JsonFields({"type": "session.update"})
     if first.required("type", first.choice("type", ("session.update", "session.resume"))) == "session.resume":
-        if not socket.link.config.resumes:
-            raise Coded("unsupported_session_resume", "this server does not resume sessions")
+        if not socket.worker.config.resumes:
+            raise ProtocolError("unsupported_session_resume", "this server does not resume sessions")
         if not (dropped := resumable.get(first.text("session_id") or "")):
-            raise Coded("session_resume_expired", "that session has ended, or was never here")
+            raise ProtocolError("session_resume_expired", "that session has ended, or was never here")
         return await dropped.resume(socket, first)
 
-    settings = await duplex.updated(duplex.default_settings(socket.link.facts), first.object("session"))
-    async with socket.link.open("duplex", **settings.options()) as session:
-        call = duplex.Duplex(duplex.DuplexSpeaking(Journal(socket), session, settings))
+    settings = await duplex.updated(duplex.default_settings(socket.worker.model), first.object("session"))
+    async with socket.worker.open("duplex", **settings.options()) as session:
+        call = duplex.DuplexClientEvents(duplex.DuplexServerEvents(Journal(socket), session, settings))
         call.seed(first.object("session"))
         kept = Resumable(call)
-        call.line.emit("session.created", session=call.report(), session_id=call.id, **kept.keys())
+        call.outbox.emit("session.created", session=call.report(), session_id=call.id, **kept.keys())
         if waits:
-            call.line.emit("session.updated", session=call.report())
+            call.outbox.emit("session.updated", session=call.report())
         return await kept.run(resumable)

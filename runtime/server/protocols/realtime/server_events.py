@@ -3,10 +3,10 @@
 from collections import deque
 
 from antiphon.scheduler.errors import AntiphonError
-from antiphon.scheduler.events import Audio, Done, Edge, Event, Heard, Reason, ResponseEnd, Text, ToolCall
+from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, SpeechBoundary, Text, ToolCall
 from antiphon.server.protocols.realtime.items import KEPT_ITEMS, Items, new_item
-from antiphon.server.protocols.realtime.outbox import Json, Line, new_id
-from antiphon.server.protocols.realtime.reply import Order, Reply
+from antiphon.server.protocols.realtime.outbox import Json, Outbox, new_id
+from antiphon.server.protocols.realtime.reply import Reply, ResponseOptions
 from antiphon.server.protocols.realtime.settings import Settings
 from antiphon.server.transport.errors import Unavailable, code_of, openai_error
 from antiphon.server.worker.channel import Asked, Refused
@@ -17,15 +17,15 @@ def error_event(error: AntiphonError, event_id: str | None = None) -> Json:
     return {"type": "error", "event_id": new_id("event"), "error": openai_error(error) | {"event_id": event_id}}
 
 
-class Speaking:
+class ServerEvents:
     reply_type = Reply
 
-    def __init__(self, line: Line, session: RemoteSession, settings: Settings) -> None:
-        self.line, self.session, self.settings = line, session, settings
-        self.items = Items(line)
+    def __init__(self, outbox: Outbox, session: RemoteSession, settings: Settings) -> None:
+        self.outbox, self.session, self.settings = outbox, session, settings
+        self.items = Items(outbox)
         self.replies: deque[Reply] = deque(maxlen=KEPT_ITEMS)
         self.reply: Reply | None = None  # the one that is open
-        self.orders: dict[object, Order] = {}  # asked for and not begun, by tag
+        self.requested: dict[object, ResponseOptions] = {}  # asked for and not begun, by tag
         self.expecting = False  # a response to the turn that has just ended
         self.withdrawn = False  # the client has cancelled the response that ends next
         self.untranscribed: deque[Json] = deque(maxlen=KEPT_ITEMS)
@@ -34,7 +34,7 @@ class Speaking:
     async def run(self) -> None:
         async for event in self.session:
             self.translate(event)
-            await self.line.flush()
+            await self.outbox.flush()
         done = self.session.done
         raise (done and done.error) or Unavailable("the server is shutting down")
 
@@ -48,14 +48,14 @@ class Speaking:
                 self._open_reply().call(event)
                 self.reply = None
             case Asked():
-                self.begin(self.orders.pop(event.tag))
+                self.begin(self.requested.pop(event.tag))
             case ResponseEnd():
                 self.end(event.reason, "client_cancelled" if self.withdrawn else "turn_detected")
                 self.withdrawn = False
-            case Edge(speaking=True):
+            case SpeechBoundary(speaking=True):
                 self.speech_id = new_id("item")
                 self._emit_edge("started", "audio_start_ms", event.seconds)
-            case Edge():
+            case SpeechBoundary():
                 self.speech_id = self.speech_id or new_id("item")
                 self._emit_edge("stopped", "audio_end_ms", event.seconds)
                 self.commit_item(self.speech_id, transcribed=True)
@@ -63,13 +63,13 @@ class Speaking:
             case Heard() if self.untranscribed:
                 self._transcribed(self.untranscribed.popleft(), event.text)
             case Refused():
-                self.orders.pop(event.tag, None)
+                self.requested.pop(event.tag, None)
                 self.refuse(event.error)
             case Done():
                 self.end(Reason.ERROR if event.error else Reason.CANCELLED)
 
-    def begin(self, order: Order) -> Reply:
-        self.reply = self.reply_type(self.line, self.items, order, self.session.response)
+    def begin(self, options: ResponseOptions) -> Reply:
+        self.reply = self.reply_type(self.outbox, self.items, options, self.session.response)
         self.replies.append(self.reply)
         return self.reply
 
@@ -80,26 +80,26 @@ class Speaking:
 
     def commit_item(self, item_id: str, transcribed: bool) -> None:
         item = new_item(item_id, role="user", content=[{"type": "input_audio", "transcript": None}])
-        self.line.emit("input_audio_buffer.committed", previous_item_id=self.items.last, item_id=item_id)
+        self.outbox.emit("input_audio_buffer.committed", previous_item_id=self.items.last, item_id=item_id)
         self.items.add(item)
         self.items.finish(item)
         if transcribed:
             self.untranscribed.append(item)
 
     def refuse(self, error: AntiphonError, event_id: str | None = None) -> None:
-        self.line.socket.link.metrics.refusals.labels(code_of(error)).inc()
-        self.line.emit("error", error=error_event(error, event_id)["error"])
+        self.outbox.socket.worker.metrics.refusals.labels(code_of(error)).inc()
+        self.outbox.emit("error", error=error_event(error, event_id)["error"])
 
     def _open_reply(self) -> Reply:
-        return self.reply or self.begin(Order(self.settings))
+        return self.reply or self.begin(ResponseOptions(self.settings))
 
     def _emit_edge(self, name: str, field: str, seconds: float) -> None:
-        self.line.emit(f"input_audio_buffer.speech_{name}", item_id=self.speech_id, **{field: round(seconds * 1000)})
+        self.outbox.emit(f"input_audio_buffer.speech_{name}", item_id=self.speech_id, **{field: round(seconds * 1000)})
 
     def _transcribed(self, item: Json, text: str) -> None:
         index = next(index for index, part in enumerate(item["content"]) if part["type"] == "input_audio")
         item["content"][index]["transcript"] = text
         name, place = "conversation.item.input_audio_transcription", {"item_id": item["id"], "content_index": index}
         if text:
-            self.line.emit(f"{name}.delta", **place, delta=text)
-        self.line.emit(f"{name}.completed", **place, transcript=text)
+            self.outbox.emit(f"{name}.delta", **place, delta=text)
+        self.outbox.emit(f"{name}.completed", **place, transcript=text)

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from antiphon.audio.intake import MAX_RATE, MIN_RATE
-from antiphon.model_defs.base.notes import Detection
+from antiphon.model_defs.base.notes import TurnDetection
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Kind
 from antiphon.server.protocols.realtime.pcm import WIDTHS, Format
 from antiphon.server.protocols.voices import inline_voice, voice_field
-from antiphon.server.transport.json_fields import Fields
-from antiphon.server.worker.channel import Facts
+from antiphon.server.transport.json_fields import JsonFields
+from antiphon.server.worker.channel import ModelInfo
 
 OPENAI = Format("pcm16", 24_000)
 _TYPES = {"audio/pcm": "pcm16", "audio/pcmu": "g711_ulaw", "audio/pcma": "g711_alaw"}
@@ -26,26 +26,26 @@ class _Clip:
 
 @dataclass(frozen=True)
 class Settings:
-    facts: Facts
+    model: ModelInfo
     input: Format = OPENAI
     output: Format = OPENAI
     instructions: str | None = None
     voice: str | _Clip | None = None
     audio: bool = True
     tools: list[Any] = field(default_factory=list)
-    detection: Detection = field(default_factory=Detection)
+    detection: TurnDetection = field(default_factory=TurnDetection)
     sampling: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # a dialect's own options
 
     @property
     def manual(self) -> bool:
         """Whether audio waits for the client's commit."""
-        return self.facts.kind is Kind.TURN and not self.detection.on
+        return self.model.kind is Kind.TURN and not self.detection.on
 
     @property
     def detects(self) -> bool:
         """Whether the model reports the caller's turns, as opposed to simply taking its own."""
-        return "detection" in self.facts.settings
+        return "detection" in self.model.settings
 
     def options(self) -> dict[str, Any]:
         """For the engine, which refuses by name what the model lacks."""
@@ -62,7 +62,7 @@ class Settings:
     def same_options(self, other: Self) -> bool:
         return self == replace(other, **self.of_the_wire())
 
-    async def updated(self, session: Fields) -> Self:
+    async def updated(self, session: JsonFields) -> Self:
         """An absent key keeps its value. What cannot matter here, such as `model` or `tracing`, is passed over."""
         inward, outward = session.object("audio").object("input"), session.object("audio").object("output")
         changes: dict[str, Any] = {
@@ -70,16 +70,16 @@ class Settings:
             "output": read_format(self.output, outward, session, "output_audio_format"),
             "sampling": self.sampling | _sampling(session),
         }
-        text = session.text("instructions", self.facts.limits.input_characters)
-        if text is not None and "instructions" in self.facts.settings:  # agents send theirs to any model
+        text = session.text("instructions", self.model.limits.input_characters)
+        if text is not None and "instructions" in self.model.settings:  # agents send theirs to any model
             changes["instructions"] = text
         for holder in (session, outward):
             if holder.number("speed") not in (None, 1):
                 raise Unsupported(f"{holder.path('speed')} is not supported in a call")
             if holder.values.get("voice") is not None:
-                changes["voice"] = voice_field(self.facts, holder)
+                changes["voice"] = voice_field(self.model, holder)
         for holder in (session, session.object("extra_body")):
-            if clip := await inline_voice(self.facts, holder):
+            if clip := await inline_voice(self.model, holder):
                 changes["voice"] = _Clip(clip)
             for name in ("tools", "realtime_tools"):
                 changes |= {"tools": holder.items(name)} if name in holder else {}
@@ -96,9 +96,9 @@ class Settings:
     def report(self, flat: bool, default_instructions: str | None) -> dict[str, Any]:
         """`flat` is the spelling of OpenAI's beta, and of vllm-omni."""
         instructions = default_instructions if self.instructions is None else self.instructions
-        shared: dict[str, Any] = {"object": "realtime.session", "model": self.facts.model, "instructions": instructions}
+        shared: dict[str, Any] = {"object": "realtime.session", "model": self.model.name, "instructions": instructions}
         shared |= {"tools": self.tools, "tool_choice": "auto", **self.sampling}
-        transcription = {"model": self.facts.model} if self.detects else None
+        transcription = {"model": self.model.name} if self.detects else None
         if flat:
             return shared | {
                 "modalities": ["text", "audio"] if self.audio else ["text"],
@@ -126,7 +126,7 @@ class Settings:
         return "ref_audio" if isinstance(self.voice, _Clip) else self.voice or "default"
 
     def _turn_detection(self) -> dict[str, Any] | None:
-        if self.manual or self.facts.kind is Kind.SPEECH:
+        if self.manual or self.model.kind is Kind.SPEECH:
             return None
         if not self.detects:  # the model itself judges when to speak and when to yield
             return {"type": "semantic_vad", "eagerness": "auto", "create_response": True, "interrupt_response": False}
@@ -140,7 +140,7 @@ class Settings:
         }
 
 
-def read_format(old: Format, nested: Fields, flat: Fields, name: str) -> Format:
+def read_format(old: Format, nested: JsonFields, flat: JsonFields, name: str) -> Format:
     """`nested` may hold a `format`, as an object or a name, and a `sample_rate_hz`."""
     if isinstance(nested.values.get("format"), dict):
         form = nested.object("format")
@@ -153,7 +153,7 @@ def read_format(old: Format, nested: Fields, flat: Fields, name: str) -> Format:
     return Format(encoding, rate or read_rate(nested) or (OPENAI.rate if WIDTHS[old.encoding] == 1 else old.rate))
 
 
-def read_rate(fields: Fields, name: str = "sample_rate_hz") -> int | None:
+def read_rate(fields: JsonFields, name: str = "sample_rate_hz") -> int | None:
     rate: int | None = fields.number(name, least=MIN_RATE, most=MAX_RATE, whole=True)
     return rate
 
@@ -163,19 +163,19 @@ def _type(form: Format) -> dict[str, Any]:
     return {"type": name} | ({"rate": form.rate} if WIDTHS[form.encoding] > 1 else {})
 
 
-def _sampling(session: Fields) -> dict[str, Any]:
+def _sampling(session: JsonFields) -> dict[str, Any]:
     numbers = {"temperature": session.number("temperature"), "seed": session.number("seed", whole=True)}
     return {name: number for name, number in numbers.items() if number is not None}
 
 
-def _detection(holder: Fields) -> Detection:
+def _detection(holder: JsonFields) -> TurnDetection:
     if holder.values["turn_detection"] is None:
-        return Detection(on=False)
+        return TurnDetection(on=False)
     given = holder.object("turn_detection")
     given.choice("type", ("server_vad", "semantic_vad"))
     threshold, pause_ms = given.number("threshold", most=1), given.number("silence_duration_ms", most=10_000)
-    return Detection(
-        threshold=Detection.threshold if threshold is None else threshold,
+    return TurnDetection(
+        threshold=TurnDetection.threshold if threshold is None else threshold,
         silence_seconds=_EAGERNESS[given.choice("eagerness", _EAGERNESS) or "auto"]
         if pause_ms is None
         else pause_ms / 1000,

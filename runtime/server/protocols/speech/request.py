@@ -11,8 +11,8 @@ from antiphon.scheduler.events import Audio, Done, Reason, ResponseEnd
 from antiphon.scheduler.session import Kind
 from antiphon.server.protocols.voices import voice_field
 from antiphon.server.transport.errors import Unavailable
-from antiphon.server.transport.json_fields import Fields
-from antiphon.server.worker.channel import Facts, Refused
+from antiphon.server.transport.json_fields import JsonFields
+from antiphon.server.worker.channel import ModelInfo, Refused
 from antiphon.server.worker.remote_session import RemoteSession
 
 CHUNK_BYTES = 2**15  # as a line of base64, it still fits what aiohttp will read
@@ -23,22 +23,22 @@ _EXTRA = {"temperature": False, "top_k": True, "top_p": False, "chunk_frames": T
 
 
 @dataclass(frozen=True)
-class Reading:
+class SpeechRequest:
     format: Format
     rate: int
     speed: float
-    settings: dict[str, Any]  # for `Link.open`
+    settings: dict[str, Any]  # for `WorkerClient.open`
 
     @classmethod
-    def of(cls, facts: Facts, fields: Fields, default_format: Format, own_fields: Collection[str]) -> Self:
+    def of(cls, model: ModelInfo, fields: JsonFields, default_format: Format, own_fields: Collection[str]) -> Self:
         """`own_fields` are those that the route reads itself."""
-        if facts.kind is not Kind.SPEECH and "read_aloud" not in facts.settings:
-            raise Unsupported(f"{facts.model} holds conversations, and does not read text aloud: use /v1/realtime")
+        if model.kind is not Kind.SPEECH and "read_aloud" not in model.settings:
+            raise Unsupported(f"{model.name} holds conversations, and does not read text aloud: use /v1/realtime")
         for name, value in fields.values.items():
             if value and name not in (*_FIELDS, *_UNUSED, *own_fields):
-                raise Unsupported(f"{facts.model} takes no {name} when it reads aloud")
+                raise Unsupported(f"{model.name} takes no {name} when it reads aloud")
         if (task := fields.text("task_type")) not in (None, "CustomVoice"):
-            raise Unsupported(f"{facts.model} has only named voices, so task_type must be CustomVoice, not {task!r}")
+            raise Unsupported(f"{model.name} has only named voices, so task_type must be CustomVoice, not {task!r}")
         format = Format(fields.choice("response_format", list(Format)) or default_format)
         if (rate := fields.number("sample_rate", least=1, whole=True) or RATE) not in format.rates:
             raise InvalidInput(f"sample_rate must be one of {sorted(format.rates)} for {format}, not {rate}")
@@ -46,14 +46,14 @@ class Reading:
         settings = {
             "read_aloud": True,
             "live": True,  # so that it is scheduled by its playback, and not behind every call
-            "voice": voice_field(facts, fields, "speaker" if fields.values.get("voice") is None else "voice"),
+            "voice": voice_field(model, fields, "speaker" if fields.values.get("voice") is None else "voice"),
             "seed": seed and seed % 2**63,
         }
         extra = fields.object("extra_params")
         for name in extra.values:
             # A turn model's settings of these names are its thinker's, which does not run here.
-            if name not in _EXTRA or name not in facts.settings or facts.kind is not Kind.SPEECH:
-                raise Unsupported(f"{facts.model} takes no {extra.path(name)} when it reads aloud")
+            if name not in _EXTRA or name not in model.settings or model.kind is not Kind.SPEECH:
+                raise Unsupported(f"{model.name} takes no {extra.path(name)} when it reads aloud")
             settings[name] = extra.number(name, whole=_EXTRA[name])
         return cls(format, rate, fields.number("speed", least=0.25, most=4) or 1, settings)
 

@@ -9,30 +9,30 @@ from starlette.types import Receive, Scope, Send
 
 from antiphon.audio.encoders import Format
 from antiphon.scheduler.errors import AntiphonError, InvalidInput
-from antiphon.server.protocols.speech.request import Reading
+from antiphon.server.protocols.speech.request import SpeechRequest
 from antiphon.server.tasks import until_first
 from antiphon.server.transport.errors import openai_error
 from antiphon.server.transport.json_fields import read_json
 from antiphon.server.transport.sockets import as_json
-from antiphon.server.worker.client import Link
+from antiphon.server.worker.client import WorkerClient
 
 
 async def create(request: Request) -> Response:
-    link: Link = request.app.state.link
+    worker: WorkerClient = request.app.state.worker
     fields = await read_json(request)
-    reading = Reading.of(link.facts, fields, Format.MP3, ("input", "stream", "stream_format"))
-    text = fields.required("input", fields.text("input", link.facts.limits.input_characters))
+    spec = SpeechRequest.of(worker.model, fields, Format.MP3, ("input", "stream", "stream_format"))
+    text = fields.required("input", fields.text("input", worker.model.limits.input_characters))
     if not text.strip():
         raise InvalidInput("input is blank: there is nothing to say")
     unnamed = "sse" if fields.flag("stream") else "audio"
-    return _Speech(link, reading, text, (fields.choice("stream_format", ("audio", "sse")) or unnamed) == "sse")
+    return _Speech(worker, spec, text, (fields.choice("stream_format", ("audio", "sse")) or unnamed) == "sse")
 
 
 class _Speech(Response):
     """Its status waits for its first bytes, so that whatever fails before them is still an HTTP error."""
 
-    def __init__(self, link: Link, reading: Reading, text: str, as_events: bool) -> None:
-        self._link, self._reading, self._text, self._as_events = link, reading, text, as_events
+    def __init__(self, worker: WorkerClient, spec: SpeechRequest, text: str, as_events: bool) -> None:
+        self._worker, self._spec, self._text, self._as_events = worker, spec, text, as_events
         self._started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,10 +52,10 @@ class _Speech(Response):
                 await self._event("speech.audio.error", error=openai_error(error))
 
     async def _speak(self) -> None:
-        async with self._link.open("speech", **self._reading.settings) as session:
+        async with self._worker.open("speech", **self._spec.settings) as session:
             session.send_text(self._text)
             session.finish()
-            reason = await self._reading.respond(session, self._audio)
+            reason = await self._spec.respond(session, self._audio)
             async for _ in session:  # up to its Done, so that its place is free for this client's next request
                 pass
         if self._as_events:
@@ -75,7 +75,7 @@ class _Speech(Response):
     async def _write(self, data: bytes, more: bool = True) -> None:
         if not self._started:
             self._started = True
-            media_type = "text/event-stream" if self._as_events else self._reading.format.media_type
+            media_type = "text/event-stream" if self._as_events else self._spec.format.media_type
             headers = [(b"content-type", media_type.encode()), (b"x-accel-buffering", b"no")]  # or nginx holds it back
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": data, "more_body": more})

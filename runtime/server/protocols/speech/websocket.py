@@ -13,12 +13,12 @@ from starlette.websockets import WebSocket
 from antiphon.audio.encoders import Format
 from antiphon.model_defs.text.phrases import Phrase, Phraser
 from antiphon.scheduler.errors import AntiphonError, Closed, InvalidInput, QueueFull, Unsupported
-from antiphon.server.protocols.speech.request import Reading
+from antiphon.server.protocols.speech.request import SpeechRequest
 from antiphon.server.tasks import until_first
 from antiphon.server.transport.errors import Unavailable, code_of, message_of
-from antiphon.server.transport.json_fields import Fields
+from antiphon.server.transport.json_fields import JsonFields
 from antiphon.server.transport.sockets import Socket, accepted
-from antiphon.server.worker.channel import Facts
+from antiphon.server.worker.channel import ModelInfo
 from antiphon.server.worker.remote_session import RemoteSession
 
 SPLIT_CHARACTERS = 128  # at a time, with a turn for other sockets in between
@@ -28,15 +28,15 @@ _TYPES = ("session.config", "input.text", "input.done", "session.close")
 
 @dataclass(frozen=True)
 class _Config:
-    reading: Reading
+    request: SpeechRequest
     streams: bool
     split: str
 
     @classmethod
-    def of(cls, facts: Facts, message: Fields) -> Self:
-        reading = Reading.of(facts, message, Format.WAV, ("type", "stream_audio", "split_granularity"))
+    def of(cls, model: ModelInfo, message: JsonFields) -> Self:
+        request = SpeechRequest.of(model, message, Format.WAV, ("type", "stream_audio", "split_granularity"))
         split = message.choice("split_granularity", ("none", "sentence", "clause")) or "none"
-        return cls(reading, bool(message.flag("stream_audio")), split)
+        return cls(request, bool(message.flag("stream_audio")), split)
 
 
 @dataclass(slots=True)
@@ -52,10 +52,10 @@ async def converse(websocket: WebSocket) -> None:
         message = await socket.receive(opening=True)
         if message.text("type") != "session.config":
             raise InvalidInput("the first message must be session.config")
-        config: _Config | None = _Config.of(socket.link.facts, message)
+        config: _Config | None = _Config.of(socket.worker.model, message)
         utterance = 0
         while config:
-            async with socket.link.open("speech_stream", **config.reading.settings) as session:
+            async with socket.worker.open("speech_stream", **config.request.settings) as session:
                 stream = _Stream(socket, session, config, utterance)
                 await until_first(stream.read(), stream.write())
                 config, utterance = stream.next_config, stream.utterance
@@ -88,17 +88,17 @@ class _Stream:
         self._session.finish()
         await asyncio.Future()  # the client's later messages are for the next config
 
-    async def _take(self, message: Fields) -> None:
-        facts = self._socket.link.facts
+    async def _take(self, message: JsonFields) -> None:
+        model = self._socket.worker.model
         match message.required("type", message.choice("type", _TYPES)):
             case "input.text":
-                await self._add(message.required("text", message.text("text")), facts.limits.input_characters)
+                await self._add(message.required("text", message.text("text")), model.limits.input_characters)
             case "input.done":
                 await self._end_utterance()
             case "session.config":
                 if self._characters:
                     raise InvalidInput("session.config cannot change an utterance that has begun: send input.done")
-                self.next_config, self._ending = _Config.of(facts, message), True
+                self.next_config, self._ending = _Config.of(model, message), True
             case "session.close":
                 if self._characters:
                     await self._end_utterance()
@@ -150,7 +150,7 @@ class _Stream:
 
     async def write(self) -> None:
         try:
-            while reason := await self._config.reading.respond(self._session, self._audio):
+            while reason := await self._config.request.respond(self._session, self._audio):
                 await self._end_piece(error=False, reason=reason)
                 while self._pieces[0].after:
                     await self._socket.send(self._pieces[0].after.popleft())
@@ -163,10 +163,10 @@ class _Stream:
             raise Unavailable("the server is shutting down")
 
     async def _audio(self, data: bytes) -> None:
-        piece, reading = self._pieces[0], self._config.reading
+        piece, request = self._pieces[0], self._config.reading
         if piece.sent_bytes is None:
             piece.sent_bytes = 0
-            about = {"sentence_text": piece.text.strip(), "format": reading.format, "sample_rate": reading.rate}
+            about = {"sentence_text": piece.text.strip(), "format": request.format, "sample_rate": request.rate}
             await self._socket.send({"type": "audio.start", **piece.place, **about})
         if data:
             piece.sent_bytes += len(data)

@@ -6,30 +6,30 @@ from collections.abc import Callable
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
-_of_loop: WeakValueDictionary[asyncio.AbstractEventLoop, "Doorbell"] = WeakValueDictionary()
+_of_loop: WeakValueDictionary[asyncio.AbstractEventLoop, "LoopWaker"] = WeakValueDictionary()
 
 
-class Doorbell:
+class LoopWaker:
     """A wave has an event for each of hundreds of readers, and `call_soon_threadsafe` makes a system call each time."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self._waiting: deque[Callable[[], object]] = deque()
-        self._rung = False
+        self._woken = False
 
     @staticmethod
-    def of(loop: asyncio.AbstractEventLoop) -> "Doorbell":
+    def of(loop: asyncio.AbstractEventLoop) -> "LoopWaker":
         """The loop's own, for as long as anyone holds it."""
-        return _of_loop.setdefault(loop, Doorbell(loop))
+        return _of_loop.setdefault(loop, LoopWaker(loop))
 
-    def ring(self, callback: Callable[[], object]) -> None:
+    def call_soon(self, callback: Callable[[], object]) -> None:
         self._waiting.append(callback)
-        if not self._rung:
-            self._rung = True
+        if not self._woken:
+            self._woken = True
             with suppress(RuntimeError):  # the loop has closed
-                self.loop.call_soon_threadsafe(self._answer)
+                self.loop.call_soon_threadsafe(self._run_waiting)
 
-    def _answer(self) -> None:
-        self._rung = False
+    def _run_waiting(self) -> None:
+        self._woken = False
         while self._waiting:
             self._waiting.popleft()()

@@ -4,23 +4,23 @@ import weakref
 from functools import partial
 from unittest import mock
 
-from antiphon.api.doorbell import Doorbell
+from antiphon.api.loop_waker import LoopWaker
 
 
 def test_a_burst_wakes_the_loop_once_and_keeps_its_order():
     async def burst():
         loop, called = asyncio.get_running_loop(), []
-        bell = Doorbell.of(loop)
+        waker = LoopWaker.of(loop)
         with mock.patch.object(loop, "call_soon_threadsafe", wraps=loop.call_soon_threadsafe) as wakes:
             for _ in range(2):
                 for number in range(3):
-                    Doorbell.of(loop).ring(partial(called.append, number))
+                    LoopWaker.of(loop).call_soon(partial(called.append, number))
                 await asyncio.sleep(0)
-        return called, wakes.call_count, bell
+        return called, wakes.call_count, waker
 
-    called, wakes, bell = asyncio.run(burst())
+    called, wakes, waker = asyncio.run(burst())
     assert (called, wakes) == ([0, 1, 2] * 2, 2)
-    bell.ring(called.clear)  # its loop has closed
-    loop, bell = weakref.ref(bell.loop), None
+    waker.call_soon(called.clear)  # its loop has closed
+    loop, waker = weakref.ref(waker.loop), None
     gc.collect()
     assert (loop(), len(called)) == (None, 6)
