@@ -1,7 +1,8 @@
-"""A lean runtime for live speech models. The names in `__all__` are the whole public interface."""
+"""A lean runtime for live speech models. The public names are those in `__all__`, and in `antiphon.modeling`."""
 
 from typing import TYPE_CHECKING
 
+from antiphon._version import __version__ as __version__
 from antiphon.scheduler.errors import (
     AntiphonError,
     AtCapacity,
@@ -18,10 +19,10 @@ from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, Respons
 from antiphon.scheduler.limits import Limits
 
 if TYPE_CHECKING:
-    from antiphon.api.runtime import NoiseWarning, Runtime, Stats
+    from antiphon.api.backend import NoiseWarning, Stats
+    from antiphon.api.runtime import Runtime
     from antiphon.api.session import Playback, Session
 
-__version__ = "0.1.0"
 __all__ = [
     "AntiphonError",
     "AtCapacity",
@@ -52,9 +53,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """These import torch, which takes seconds: `--help` and a mistyped file name should not wait for it."""
+    """The names that need torch, imported on first use. That takes seconds, and `--help` should not wait."""
     if name not in __all__:
         raise AttributeError(f"module 'antiphon' has no attribute {name!r}")
-    from antiphon.api import runtime, session
+    from antiphon.api import backend, runtime, session
 
-    return getattr(session if name in ("Playback", "Session") else runtime, name)
+    return next(getattr(module, name) for module in (runtime, backend, session) if hasattr(module, name))

@@ -56,9 +56,9 @@ import sys
 sys.modules.update(dict.fromkeys({absent}))
 import antiphon, numpy
 with antiphon.Runtime("{model}", weights="tiny", device="cpu") as runtime, runtime.open(seed=0) as session:
-    if "text" in runtime._model.settings:
+    if runtime._backend.model.takes("text"):
         session.send("Hi")
-    session.send(numpy.full(9000, 0.1), rate=runtime._model.input_rate)
+    session.send(numpy.full(9000, 0.1), rate=runtime._backend.model.input_rate)
     session.send(None)
     print(*(type(event).__name__ for event in session), session.done.error)
 """

@@ -16,33 +16,36 @@ MOST_SUPPLIED_FRAMES = 750
 
 
 class FrameSession(ABC):
+    """Cuts the input into frames of 80 ms, and sends what `answer` makes of each."""
+
     def __init__(self, s: SessionCore, output_rate: int) -> None:
         self._s, self._output_rate = s, output_rate
         self._frame_samples = round(s.input.rate * FRAME_SECONDS)
         self._partial: Samples = np.zeros(0, np.float32)
         self._begun = False  # its text
 
+    @abstractmethod
+    async def answer(self, samples: Samples) -> tuple[Samples, str]:
+        """The model's next frame of audio, and any text that goes with it, for a frame of the caller's."""
+
     @property
-    @abstractmethod
-    def _busy(self) -> bool:
-        """Whether the model is in the middle of an answer."""
+    def busy(self) -> bool:
+        """Whether the model is in the middle of an answer, so that a live caller who stalls is given silence."""
+        return False
 
-    @abstractmethod
-    async def _answer(self, samples: Samples) -> tuple[Samples, str]:
-        """The model's next frame, and any text of it."""
-
-    def _note(self, reply: str) -> None:
+    def take_reply(self, reply: str) -> None:
         """A tool's reply, at its place in the audio."""
         raise AssertionError("a model without tools is sent no replies")
 
-    async def _converse(self) -> None:
+    async def run(self) -> None:
+        """The session's coroutine: answers every frame, until the sentinel."""
         while request := await self._s.request():
             await self._s.accompany(request, self._follow(request))
 
     async def _follow(self, request: Request) -> None:
         while (piece := await self._receive(request)) is not None:
             if isinstance(piece, str):
-                self._note(piece)
+                self.take_reply(piece)
                 continue
             assert isinstance(piece, np.ndarray)
             self._partial = np.concatenate([self._partial, piece]) if len(self._partial) else piece
@@ -53,8 +56,8 @@ class FrameSession(ABC):
 
     async def _receive(self, request: Request) -> Piece | None:
         s, earliest = self._s, self._s.now + STALL_SECONDS
-        for _ in range(MOST_SUPPLIED_FRAMES * s.live):
-            if not self._busy:
+        for _ in range(MOST_SUPPLIED_FRAMES):
+            if not (s.live and self.busy):
                 break
             await s.until_at_most(
                 max(earliest, s.deadline - 2 * FRAME_SECONDS), lambda: request.pieces or request.committed
@@ -69,7 +72,7 @@ class FrameSession(ABC):
         samples, self._partial = self._partial[: self._frame_samples], self._partial[self._frame_samples :]
         if len(samples) < self._frame_samples:
             samples = np.pad(samples, (0, self._frame_samples - len(samples)))
-        speech, text = await self._answer(samples)
+        speech, text = await self.answer(samples)
         if text := text if self._begun else text.lstrip():
             self._begun = True
             await self._s.emit(Text(text))

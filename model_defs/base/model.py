@@ -6,15 +6,14 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from antiphon.model_defs.base.frame_session import FRAME_SECONDS
 from antiphon.model_defs.base.memory import Memory
-from antiphon.model_defs.base.notes import TurnDetection
-from antiphon.model_defs.base.sampler import Sampling
+from antiphon.model_defs.base.settings import Settings
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import StageRate, Workload
 from antiphon.scheduler.events import Samples
@@ -23,6 +22,8 @@ from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.pages import PagePool, Prefix
 from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 from antiphon.scheduler.tasks import Work
+
+Sources = str | Mapping[str, str] | None  # of weights: one checkpoint, one for each part, or the default
 
 
 @contextmanager
@@ -52,7 +53,7 @@ class Precision(StrEnum):
 class Setup:
     """Everything that a model is built from."""
 
-    weights: str | Mapping[str, str] | None
+    weights: Sources
     precision: Precision
     limits: Limits
     memory: Memory
@@ -85,75 +86,59 @@ class Clip:
         return np.asarray(soxr.resample(self.samples, self.rate, rate))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The arguments of `Runtime.open`, checked for type and range. None leaves the choice to the model."""
-
-    seed: int = 0
-    live: bool = False
-    max_seconds: float | None = None
-    text: str | None = None  # the runtime sends it; a model only makes room
-    audio: bool = True
-    instructions: str | None = None
-    voice: str | Clip | None = None
-    listen_first: int = 0
-    pin_prompt: bool = False
-    chunk_frames: int | None = None
-    tools: str | None = None  # as JSON
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    repetition_penalty: float | None = None
-    audio_temperature: float | None = None
-    audio_top_k: int | None = None
-    # Only the server gives these.
-    read_aloud: bool = False  # the session is a speech model's, in this model's voice
-    detection: TurnDetection | None = None
-    report_listening: bool = False
-    # Only benchmarks give this. The call takes and reads the pages of one this old, which hold nonsense.
-    age_seconds: float = 0.0
-
-    @property
-    def voice_name(self) -> str | None:
-        assert not isinstance(self.voice, Clip)
-        return self.voice
-
-    def sampling(self, defaults: Sampling) -> Sampling:
-        return defaults._replace(**{name: v for name in Sampling._fields if (v := getattr(self, name)) is not None})
-
-
 class Model(ABC):
+    """A speech model: its batched stages, and the coroutine that runs each session. See docs/adding-a-model.md."""
+
     kind: ClassVar[Kind]
-    settings: ClassVar[frozenset[str]]  # the options it takes, beyond seed, live and max_seconds
-    live_per_core: ClassVar[float]  # sets the default of `Limits.live_sessions` on a CPU
-    sessions: ClassVar[Mapping[str, int]] = {"cpu": 16, "cuda": 32}  # on CUDA, only beside `Limits.pages`
-    short_seconds: ClassVar[float] = 30  # otherwise a card gets a slot for each call of this length that fits
-    clones: ClassVar[bool] = False  # its `voice` may be a recording to imitate
-    writes: ClassVar[bool] = True  # an answer comes with its text
-    revises: ClassVar[bool] = False  # its options can change in mid-call
-    notes: ClassVar[frozenset[type[Note]]] = frozenset()
+    settings_type: ClassVar[type[Settings]] = Settings  # declares the settings that its sessions take
     input_rate: ClassVar[int] = 16_000
     output_rate: int
+    live_per_core: ClassVar[float] = 2  # sets the default of `Limits.live_sessions` on a CPU
+    sessions: ClassVar[Mapping[str, int]] = {"cpu": 16, "cuda": 32}  # default slots; on CUDA, if `Limits.pages` is set
+    short_seconds: ClassVar[float] = 30  # otherwise a GPU gets a slot for each call of this length that fits
+    clones: ClassVar[bool] = False  # its `voice` may be a recording to imitate
+    writes: ClassVar[bool] = True  # an answer comes with its text
+    revises: ClassVar[bool] = False  # its settings can change in mid-call
+    notes: ClassVar[frozenset[type[Note]]] = frozenset()  # the kinds of note that it acts on
+    talk_settings: ClassVar[Mapping[str, Any]] = {}  # defaults of `antiphon talk`, for spoken input
 
     @abstractmethod
-    def __init__(self, setup: Setup) -> None: ...
+    def __init__(self, setup: Setup) -> None:
+        """Loads the weights onto `setup.device`, and takes all per-session state from `setup.memory`."""
 
     @property
     @abstractmethod
-    def stages(self) -> list[Stage]: ...
+    def stages(self) -> list[Stage]:
+        """Every stage that a session may call."""
 
     @abstractmethod
-    def plan(self, options: Options) -> SessionPlan:
-        """Prepares one session, on the caller's thread. It may load a voice, and may refuse."""
+    def plan(self, settings: Any) -> SessionPlan:
+        """Prepares one session from a checked `settings_type`, on the caller's thread. It may load a voice, or refuse."""
 
-    def workload(self) -> Workload:
-        """By default a frame model's, whose every stage but prefill runs once a frame."""
-        return Workload(
-            {stage: StageRate(1 / FRAME_SECONDS) for stage in self.stages if stage.graphed and not stage.prefill}
+    def session_plan(
+        self,
+        settings: Settings,
+        converse: Callable[[SessionCore], Work],
+        pages: Mapping[PagePool, int] | None = None,
+        kept: Mapping[PagePool, tuple[Hashable, int]] | None = None,
+    ) -> SessionPlan:
+        """The result of `plan`: a session that runs the coroutine `converse`, and reserves `pages`.
+
+        `kept` has the key and the length of each prompt that stays at the start of the session's pages for life.
+        """
+        seed, live = settings.seed, settings.live
+        prefixes = {pool: Prefix(key, tokens, live) for pool, (key, tokens) in (kept or {}).items()}
+        return SessionPlan(
+            converse, self.kind, self.input_rate, pages or {}, seed, live, settings.max_seconds, prefixes
         )
 
-    def revise(self, options: Options) -> Note:
-        """For a model that `revises`: a note that gives an open session these options."""
+    def workload(self) -> Workload:
+        """A typical call, for `antiphon plan`. By default, every graphed stage but prefill runs once a frame."""
+        recurring = (stage for stage in self.stages if stage.graphed and not stage.prefill)
+        return Workload({stage: StageRate(1 / FRAME_SECONDS) for stage in recurring})
+
+    def revise(self, settings: Any) -> Note:
+        """For a model that `revises`: a note that gives an open session these settings."""
         raise NotImplementedError
 
     @property
@@ -165,16 +150,11 @@ class Model(ABC):
         """For a model that clones: whether this is a voice that it loads itself, and not an audio file."""
         return False
 
-    def _plan(
-        self,
-        options: Options,
-        converse: Callable[[SessionCore], Work],
-        pages: Mapping[PagePool, int],
-        kept: Mapping[PagePool, tuple[Hashable, int]] | None = None,
-    ) -> SessionPlan:
-        """`kept` has the key and the length of each prompt that stays at the start of the session's pages for life."""
-        live = options.live
-        prefixes = {pool: Prefix(key, tokens, live) for pool, (key, tokens) in (kept or {}).items()}
-        return SessionPlan(
-            converse, self.kind, self.input_rate, pages, options.seed, live, options.max_seconds, prefixes
-        )
+    @classmethod
+    def takes(cls, setting: str) -> bool:
+        return setting in cls.settings_type.declared()
+
+    @classmethod
+    def speech_model(cls, weights: Sources) -> tuple[type["Model"], Sources]:
+        """The model and weights that `antiphon say` loads for this one: its voice alone, if that is a model too."""
+        return cls, weights

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from antiphon.kernels import noise_key, sample
 from antiphon.model_defs.base.memory import Memory
+from antiphon.model_defs.base.settings import Settings
 from antiphon.model_defs.base.stage import Stage
 
 PENALTY_WINDOW = 64  # latest tokens of the reply
@@ -19,6 +20,11 @@ class Sampling(NamedTuple):
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Sampling":
+        """Those of a session's settings that have these names."""
+        return cls(**{name: getattr(settings, name) for name in cls._fields if hasattr(settings, name)})
 
 
 EVERY_RULE = Sampling(temperature=0.8, top_k=20, top_p=0.9, repetition_penalty=1.1)  # for a stage's examples

@@ -3,14 +3,22 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
-from antiphon.model_defs.base.model import Model, Options, Setup
-from antiphon.model_defs.base.notes import Aside, EndSpeech, Said
+from antiphon.model_defs.base.model import Model, Setup, Sources
+from antiphon.model_defs.base.notes import Aside, EndSpeech, Said, TurnDetection
 from antiphon.model_defs.base.sampler import Sampling
+from antiphon.model_defs.base.settings import (
+    INTERNAL,
+    RepetitionPenalty,
+    Settings,
+    Temperature,
+    TopK,
+    TopP,
+)
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import Workload
 from antiphon.model_defs.cascade.chat import Chat, Exchange, SessionConfig
@@ -21,7 +29,7 @@ from antiphon.model_defs.cascade.workload import workload
 from antiphon.model_defs.loading.checkpoint import GENERATED
 from antiphon.model_defs.networks.vad import VoiceActivity
 from antiphon.model_defs.piper.catalog import HUB_VOICES, Catalog
-from antiphon.model_defs.piper.model import read_aloud, read_requests
+from antiphon.model_defs.piper.model import Piper, read_aloud, read_requests
 from antiphon.model_defs.piper.voice import Speaker, Voice
 from antiphon.model_defs.text.phrases import Phrase, Phraser
 from antiphon.scheduler.errors import Unsupported
@@ -31,10 +39,22 @@ from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
 PARTS = {"ear": "openai/whisper-base", "thinker": "HuggingFaceTB/SmolLM2-360M-Instruct", "voice": HUB_VOICES}
 INSTRUCTIONS = "You are a friendly voice assistant. Reply to the user with one short sentence of at most fifteen words."
-SAMPLING = Sampling(temperature=0.2, top_k=50, top_p=0.9, repetition_penalty=1.0)
 CALL_TOKENS_PER_SECOND = 12  # both sides talking fast, with the template's tokens
 
 log = logging.getLogger("antiphon")
+
+
+class CascadeSettings(Settings):
+    text: str | None = None
+    audio: bool = True
+    instructions: str = INSTRUCTIONS
+    voice: str | None = None
+    temperature: Temperature = 0.2
+    top_k: TopK = 50
+    top_p: TopP = 0.9
+    repetition_penalty: RepetitionPenalty = 1.0
+    read_aloud: Annotated[bool, INTERNAL] = False  # the session is a speech model's, in this model's voice
+    detection: Annotated[TurnDetection | None, INTERNAL] = None
 
 
 @dataclass(frozen=True)
@@ -48,10 +68,9 @@ class _Revision(NewSettings):
 
 class Cascade(Model):
     kind = Kind.TURN
-    settings = frozenset({"text", "audio", "instructions", "voice", "read_aloud", "detection", *Sampling._fields})
+    settings_type = CascadeSettings
     notes = frozenset({EndSpeech, Said, Aside})
     revises = True
-    live_per_core = 2
 
     def __init__(self, setup: Setup) -> None:
         parts = cascade_parts(setup.weights)
@@ -71,25 +90,28 @@ class Cascade(Model):
     def voice_names(self) -> list[str]:
         return self.voices.names
 
-    def plan(self, options: Options) -> SessionPlan:
-        if options.read_aloud:
-            plan = self._plan(options, partial(read_requests, self.voices.get(options.voice_name)), {})
+    def plan(self, settings: CascadeSettings) -> SessionPlan:
+        if settings.read_aloud:
+            plan = self.session_plan(settings, partial(read_requests, self.voices.get(settings.voice)))
             return replace(plan, kind=Kind.SPEECH)
-        first = self.revise(options)
+        first = self.revise(settings)
         pages = {self.thinker.kv.pool: pages_for(first.config.context_tokens), **self.ear.pages}
-        return self._plan(options, partial(self._converse, first), pages)
+        return self.session_plan(settings, partial(self._converse, first), pages)
+
+    @classmethod
+    def speech_model(cls, weights: Sources) -> tuple[type[Model], Sources]:
+        return Piper, cascade_parts(weights)["voice"]
 
     def workload(self) -> Workload:
         return workload(self.vad, self.ear, self.thinker, self.voices.get(None))
 
-    def revise(self, options: Options) -> _Revision:
-        instructions = INSTRUCTIONS if options.instructions is None else options.instructions.strip()
+    def revise(self, settings: CascadeSettings) -> _Revision:
         turn_tokens = None
-        if options.max_seconds is not None:
-            turn_tokens = self.thinker.reply_tokens + math.ceil(options.max_seconds * CALL_TOKENS_PER_SECOND)
-            turn_tokens += 2 * len((options.text or "").encode())  # the reply may take half of the context
-        config = SessionConfig.of(self.thinker, instructions, options.sampling(SAMPLING), turn_tokens)
-        return _Revision(options.detection, config, self.voices.get(options.voice_name) if options.audio else None)
+        if settings.max_seconds is not None:
+            turn_tokens = self.thinker.reply_tokens + math.ceil(settings.max_seconds * CALL_TOKENS_PER_SECOND)
+            turn_tokens += 2 * len((settings.text or "").encode())  # the reply may take half of the context
+        config = SessionConfig.of(self.thinker, settings.instructions.strip(), Sampling.of(settings), turn_tokens)
+        return _Revision(settings.detection, config, self.voices.get(settings.voice) if settings.audio else None)
 
     async def _converse(self, first: _Revision, s: SessionCore) -> None:
         listener, chat = Listener(s, self.vad, self.ear, first.detection), Chat(s, self.thinker, first.config)
@@ -160,7 +182,7 @@ async def _speak(s: SessionCore, chat: Chat, voice: Voice) -> Reason:
     return reason
 
 
-def cascade_parts(weights: str | Mapping[str, str] | None) -> dict[str, str]:
+def cascade_parts(weights: Sources) -> dict[str, str]:
     """A lone checkpoint is the thinker. A folder may hold any of the parts, each in a folder of that name."""
     if not isinstance(weights, str):
         if unknown := set(weights or ()) - PARTS.keys():

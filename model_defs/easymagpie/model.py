@@ -4,14 +4,21 @@ import logging
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.model import Model, Setup
 from antiphon.model_defs.base.prefill import Prefill
 from antiphon.model_defs.base.sampler import Sampling
+from antiphon.model_defs.base.settings import (
+    Range,
+    Settings,
+    Temperature,
+    TopK,
+    TopP,
+)
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import StageRate, Workload
 from antiphon.model_defs.easymagpie.codec import CHUNK_SIZES, Codec
@@ -27,18 +34,25 @@ from antiphon.scheduler.errors import ContextFull, WeightsError
 from antiphon.scheduler.pages import pages_for
 from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
-SAMPLING = Sampling(temperature=0.7, top_k=80)
 CHUNK_FRAMES = 8
 CONTEXT_TOKENS = 2048
 
 log = logging.getLogger("antiphon")
 
 
+class EasyMagpieSettings(Settings):
+    text: str | None = None
+    voice: str | None = None
+    chunk_frames: Annotated[int, Range(1, 250)] = CHUNK_FRAMES  # of 40 ms, in each chunk of audio
+    temperature: Temperature = 0.7
+    top_k: TopK = 80
+    top_p: TopP = 1.0
+
+
 class EasyMagpie(Model):
     kind = Kind.SPEECH
-    settings = frozenset({"text", "voice", "chunk_frames", "temperature", "top_k", "top_p"})
+    settings_type = EasyMagpieSettings
     sessions: ClassVar[Mapping[str, int]] = {"cpu": 16, "cuda": 64}
-    live_per_core = 2
 
     def __init__(self, setup: Setup) -> None:
         source, folder, loaders = setup.weights, None, None
@@ -78,16 +92,16 @@ class EasyMagpie(Model):
     def voice_names(self) -> list[str]:
         return self.voices.names
 
-    def plan(self, options: Options) -> SessionPlan:
-        c, voice, context = self.parts.config, self.voices.get(options.voice_name), self._context
+    def plan(self, settings: EasyMagpieSettings) -> SessionPlan:
+        c, voice, context = self.parts.config, self.voices.get(settings.voice), self._context
         if (least := len(voice.tokens) + LONGEST_UTTERANCE) > context:
             raise ContextFull(f"this voice needs a context of {least}, and it has {context} (limit: context_tokens)")
-        if options.max_seconds is not None:
-            rows = math.ceil(options.max_seconds * self.output_rate / self.parts.codec.hop / c.stack)
+        if settings.max_seconds is not None:
+            rows = math.ceil(settings.max_seconds * self.output_rate / self.parts.codec.hop / c.stack)
             context = min(context, least + c.speech_delay + rows)
-        settings = np.array(options.sampling(SAMPLING), np.float32)
-        converse = partial(self._converse, voice, settings, options.chunk_frames or CHUNK_FRAMES)
-        return self._plan(options, converse, {self.parts.talker.lead.backbone.kv.pool: pages_for(context)})
+        sampling = np.array(Sampling.of(settings), np.float32)
+        converse = partial(self._converse, voice, sampling, settings.chunk_frames)
+        return self.session_plan(settings, converse, {self.parts.talker.lead.backbone.kv.pool: pages_for(context)})
 
     def workload(self) -> Workload:
         """Its speech ends as soon as it may. A generated tokenizer makes a token of each byte, which is as long."""

@@ -7,7 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from antiphon.model_defs.base.frame_session import FrameSession
-from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.model import Model, Setup
+from antiphon.model_defs.base.settings import (
+    Settings,
+)
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES, RATE, Mimi
 from antiphon.model_defs.codecs.mimi.layouts import either_layout
@@ -45,20 +48,12 @@ class Call(FrameSession):
         super().__init__(s, RATE)
         self._tick = tick
 
-    @property
-    def _busy(self) -> bool:
-        return False
-
-    async def run(self) -> None:
-        await self._converse()
-
-    async def _answer(self, samples: Samples) -> tuple[Samples, str]:
+    async def answer(self, samples: Samples) -> tuple[Samples, str]:
         return await self._s.call(self._tick, samples), ""
 
 
 class Loopback(Model):
     kind = Kind.FRAME
-    settings = frozenset()
     live_per_core = 1
     writes = False
     input_rate = output_rate = RATE
@@ -75,5 +70,5 @@ class Loopback(Model):
     def stages(self) -> list[Stage]:
         return [self.tick]
 
-    def plan(self, options: Options) -> SessionPlan:
-        return self._plan(options, lambda s: Call(s, self.tick).run(), {})
+    def plan(self, settings: Settings) -> SessionPlan:
+        return self.session_plan(settings, lambda s: Call(s, self.tick).run())

@@ -3,7 +3,6 @@
 import numpy as np
 
 from antiphon.kernels.duplex_policy import Cue
-from antiphon.model_defs.base.model import Options
 from antiphon.model_defs.minicpm_o.context import Context
 from antiphon.model_defs.minicpm_o.ear import UNIT_SAMPLES
 from antiphon.model_defs.minicpm_o.feed import Feed, Mark, Second
@@ -40,9 +39,9 @@ class Call:
         self._spoken_to = False  # since its last turn began
         self._answered: Request | None = None  # the latest to have had a response before its commit
 
-    async def run(self, options: Options) -> None:
-        feed, self._forced, self._reports = self._feed, options.listen_first, options.report_listening
-        await self._context.open(round(options.age_seconds))
+    async def run(self, listen_first: int, report_listening: bool, age_units: int) -> None:
+        feed, self._forced, self._reports = self._feed, listen_first, report_listening
+        await self._context.open(age_units)
         while await self._input():
             if feed.marks:
                 await self._answer(feed.marks[0])

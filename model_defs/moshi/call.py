@@ -44,7 +44,7 @@ class Call(FrameSession):
         self._quiet = PAUSE_FRAMES  # since its last text
 
     @property
-    def _busy(self) -> bool:
+    def busy(self) -> bool:
         return self._quiet < PAUSE_FRAMES
 
     async def run(self) -> None:
@@ -56,9 +56,9 @@ class Call(FrameSession):
             await self._step(np.zeros(FRAME_SAMPLES, np.float32), hears=False)
         self._position += config.age_frames
         self._kept = min(self._kept + config.age_frames, config.window)
-        await self._converse()
+        await super().run()
 
-    async def _answer(self, samples: Samples) -> tuple[Samples, str]:
+    async def answer(self, samples: Samples) -> tuple[Samples, str]:
         speech, token = await self._step(samples, hears=True)
         text = self._decode(token)
         self._quiet = 0 if text else self._quiet + 1

@@ -5,15 +5,22 @@ import math
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from antiphon.model_defs.base.frame_session import FRAME_SECONDS
-from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.model import Clip, Model, Setup
 from antiphon.model_defs.base.prefill import Prefill
 from antiphon.model_defs.base.sampler import Sampling
+from antiphon.model_defs.base.settings import (
+    AgeSeconds,
+    Settings,
+    Temperature,
+    TopK,
+    TopP,
+)
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import Workload
 from antiphon.model_defs.codecs.mimi.codec import RATE, Mimi
@@ -30,22 +37,34 @@ from antiphon.scheduler.errors import ContextFull, Unsupported, WeightsError
 from antiphon.scheduler.pages import PAGE_TOKENS, pages_for
 from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
-TEXT_SAMPLING = Sampling(temperature=0.7, top_k=25)
-AUDIO_SAMPLING = Sampling(temperature=0.8, top_k=250)
 # NVIDIA's prompt for the role of an assistant, which PersonaPlex was trained with.
 PERSONA = "You are a wise and friendly teacher. Answer questions or provide advice in a clear and engaging way."
 TAG = "<system>"
 
 log = logging.getLogger("antiphon")
 
-_Prompt = tuple[NDArray[np.int64], NDArray[np.float32], Hashable]  # rows, embeddings, and a key
+_Prompt = tuple[NDArray[np.int64], NDArray[np.float32], Hashable, bool]  # rows, embeddings, a key, and whether pinned
+
+
+class MoshiSettings(Settings):
+    temperature: Temperature = 0.7
+    top_k: TopK = 25
+    top_p: TopP = 1.0
+    audio_temperature: Temperature = 0.8
+    audio_top_k: TopK = 250
+    age_seconds: AgeSeconds = 0.0
+
+
+class PersonaPlexSettings(MoshiSettings):
+    instructions: str = PERSONA
+    voice: str | Clip | None = None
+    pin_prompt: bool = False  # the prompt stays when the window slides
 
 
 class Moshi(Model):
     kind = Kind.FRAME
-    settings = frozenset({"temperature", "top_k", "top_p", "audio_temperature", "audio_top_k"})
+    settings_type = MoshiSettings
     sessions: ClassVar[Mapping[str, int]] = {"cpu": 4, "cuda": 64}
-    live_per_core = 2
     input_rate = output_rate = RATE
     hub: ClassVar[str] = "kyutai/moshiko-pytorch-bf16"
     hidden_keys: ClassVar[int] = 0  # of a full window
@@ -80,36 +99,36 @@ class Moshi(Model):
     def stages(self) -> list[Stage]:
         return [self.tick]
 
-    def plan(self, options: Options) -> SessionPlan:
-        rows, embeddings, key = self._prompt(options)
+    def plan(self, settings: MoshiSettings) -> SessionPlan:
+        rows, embeddings, key, pinned = self._prompt(settings)
         if len(rows) + 2 * PAGE_TOKENS > self.window:
             raise ContextFull(
                 f"the voice and the instructions take {len(rows):,} positions, which leaves no room in a window of "
                 f"{self.window:,} (limit: context_tokens)"
             )
-        audio = {name: v for name in ("temperature", "top_k") if (v := getattr(options, f"audio_{name}")) is not None}
-        settings = np.array([options.sampling(TEXT_SAMPLING), AUDIO_SAMPLING._replace(**audio)], np.float32)
+        audio = Sampling(settings.audio_temperature, settings.audio_top_k)
+        sampling = np.array([Sampling.of(settings), audio], np.float32)
         pages = self.kv.session_pages
-        if options.max_seconds is not None:  # the frame that passes it ends the session
-            pages = min(pages, pages_for(len(rows) + math.ceil(options.max_seconds / FRAME_SECONDS)))
-        age = round(options.age_seconds / FRAME_SECONDS)
-        config = SessionConfig(rows, embeddings, key, self.window, options.pin_prompt, settings, age)
-        stays = key is not None and (options.pin_prompt or pages < self.kv.session_pages)  # or the window drops it
+        if settings.max_seconds is not None:  # the frame that passes it ends the session
+            pages = min(pages, pages_for(len(rows) + math.ceil(settings.max_seconds / FRAME_SECONDS)))
+        age = round(settings.age_seconds / FRAME_SECONDS)
+        config = SessionConfig(rows, embeddings, key, self.window, pinned, sampling, age)
+        stays = key is not None and (pinned or pages < self.kv.session_pages)  # or the window drops it
         kept = {self.kv.pool: (key, len(rows) - 2)} if stays else None
-        return self._plan(options, partial(self._converse, config), {self.kv.pool: pages}, kept)
+        return self.session_plan(settings, partial(self._converse, config), {self.kv.pool: pages}, kept)
 
     def workload(self) -> Workload:
         return replace(super().workload(), full_seconds=round(self.window * FRAME_SECONDS))
 
-    def _prompt(self, options: Options) -> _Prompt:
-        return bare_rows(self.config.temporal.vocabulary - 1), np.zeros((0, 0), np.float32), None
+    def _prompt(self, settings: Any) -> _Prompt:
+        return bare_rows(self.config.temporal.vocabulary - 1), np.zeros((0, 0), np.float32), None, False
 
     async def _converse(self, config: SessionConfig, s: SessionCore) -> None:
         await Call(s, self.prefill, self.tick, self.pieces.decoder(), config).run()
 
 
 class PersonaPlex(Moshi):
-    settings = Moshi.settings | {"voice", "instructions", "pin_prompt"}
+    settings_type = PersonaPlexSettings
     clones = True
     hub = "nvidia/personaplex-7b-v1"
     hidden_keys = 1
@@ -129,8 +148,8 @@ class PersonaPlex(Moshi):
     def names_voice(self, voice: str) -> bool:
         return self.voices.names(voice)
 
-    def _prompt(self, options: Options) -> _Prompt:
-        text = PERSONA if options.instructions is None else options.instructions.strip()
-        text = text.removeprefix(TAG).removesuffix(TAG).strip()
-        persona, voice = self.pieces.encode(f"{TAG} {text} {TAG}") if text else [], self.voices.get(options.voice)
-        return prompt_rows(voice, persona, self.config.temporal.vocabulary - 1), voice.embeddings, (voice.key, *persona)
+    def _prompt(self, settings: PersonaPlexSettings) -> _Prompt:
+        text = settings.instructions.strip().removeprefix(TAG).removesuffix(TAG).strip()
+        persona, voice = self.pieces.encode(f"{TAG} {text} {TAG}") if text else [], self.voices.get(settings.voice)
+        rows = prompt_rows(voice, persona, self.config.temporal.vocabulary - 1)
+        return rows, voice.embeddings, (voice.key, *persona), settings.pin_prompt

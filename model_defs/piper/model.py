@@ -5,7 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.model import Model, Setup
+from antiphon.model_defs.base.settings import (
+    Settings,
+)
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import StageRate, Workload
 from antiphon.model_defs.piper.catalog import HUB_VOICES, Catalog
@@ -20,9 +23,14 @@ FEED_CHARACTERS = 64  # a long segment is read as it is spoken, so that the firs
 LETTERS_PER_SECOND = 15
 
 
+class PiperSettings(Settings):
+    text: str | None = None
+    voice: str | None = None
+
+
 class Piper(Model):
     kind = Kind.SPEECH
-    settings = frozenset({"text", "voice"})
+    settings_type = PiperSettings
     live_per_core = 4
 
     def __init__(self, setup: Setup) -> None:
@@ -40,8 +48,8 @@ class Piper(Model):
     def voice_names(self) -> list[str]:
         return self.voices.names
 
-    def plan(self, options: Options) -> SessionPlan:
-        return self._plan(options, partial(read_requests, self.voices.get(options.voice_name)), {})
+    def plan(self, settings: PiperSettings) -> SessionPlan:
+        return self.session_plan(settings, partial(read_requests, self.voices.get(settings.voice)))
 
     def workload(self) -> Workload:
         return voice_workload(self.voices.get(None))

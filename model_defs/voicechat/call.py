@@ -55,7 +55,7 @@ class Call(FrameSession):
         read = partial(self._parts.prefill.feed, s, np.array(prompt)[:, None], np.zeros((0, 1), np.float32), 0)
         await tick.thinker.backbone.snapshots.begin(s, prompt, len(prompt), read)
         await s.prompt(tick.talker.kv.pool, VOICE_KEY, PROMPT_ROWS, self._read_voice)
-        await self._converse()
+        await super().run()
 
     async def _read_voice(self) -> None:
         talker = self._parts.tick.talker
@@ -63,11 +63,11 @@ class Call(FrameSession):
         await self._s.call(talker.prompt)
 
     @property
-    def _busy(self) -> bool:
+    def busy(self) -> bool:
         """A turn's text comes early, and its EOS where its speech ends."""
         return self._speaking or bool(self._forced) or self._span is not None
 
-    async def _answer(self, samples: Samples) -> tuple[Samples, str]:
+    async def answer(self, samples: Samples) -> tuple[Samples, str]:
         s, tick, position = self._s, self._parts.tick, len(self._prompt) + self._frames
         s.pages[tick.thinker.backbone.kv.pool].grow(position + 1)
         s.pages[tick.talker.kv.pool].grow(PROMPT_ROWS + self._frames + 1)
@@ -97,6 +97,6 @@ class Call(FrameSession):
         elif span is not None:
             self._span = [*span, token] if len(span) < MOST_CALL_TOKENS else None
 
-    def _note(self, reply: str) -> None:
+    def take_reply(self, reply: str) -> None:
         assert self._tools
         self._forced += self._parts.plain.encode(self._tools.reply(*json.loads(reply)), add_special_tokens=False).ids

@@ -11,8 +11,13 @@ from typing import ClassVar, NamedTuple
 from tokenizers import Tokenizer
 
 from antiphon.model_defs.base.frame_session import FRAME_SECONDS
-from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.model import Model, Setup
 from antiphon.model_defs.base.prefill import Prefill
+from antiphon.model_defs.base.settings import (
+    AgeSeconds,
+    Json,
+    Settings,
+)
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import Workload
 from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
@@ -48,12 +53,17 @@ RELEASED = Sizes(config.RELEASED_PERCEPTION, thinker.RELEASED_THINKER, config.RE
 TINY = Sizes(config.TINY_PERCEPTION, thinker.TINY_THINKER, config.TINY_TALKER, codec.TINY_CODEC)
 
 
+class VoiceChatSettings(Settings):
+    instructions: str = INSTRUCTIONS
+    tools: Json | None = None
+    age_seconds: AgeSeconds = 0.0
+
+
 class VoiceChat(Model):
     kind = Kind.FRAME
-    settings = frozenset({"instructions", "tools"})
+    settings_type = VoiceChatSettings
     sessions: ClassVar[Mapping[str, int]] = {"cpu": 4, "cuda": 32}
     short_seconds = 180  # a slot is as large as 80 s of fp8 pages, so slots for shorter calls would crowd out long ones
-    live_per_core = 2
 
     def __init__(self, setup: Setup) -> None:
         source, sizes, tokenizer, loaders = _open(setup.weights)
@@ -80,24 +90,24 @@ class VoiceChat(Model):
         tick = self.parts.tick
         return [self.parts.prefill, tick.thinker.backbone.snapshots, tick.talker.prompt, tick]
 
-    def plan(self, options: Options) -> SessionPlan:
-        parts, tools = self.parts, parse_tools(options.tools)
-        text = with_tools(INSTRUCTIONS if options.instructions is None else options.instructions.strip(), tools)
+    def plan(self, settings: VoiceChatSettings) -> SessionPlan:
+        parts, tools = self.parts, parse_tools(settings.tools)
+        text = with_tools(settings.instructions.strip(), tools)
         prompt = (parts.marks.bos, *parts.plain.encode(text, add_special_tokens=False).ids, parts.marks.eos)
         if (frames := self._context - len(prompt)) <= 0:
             raise ContextFull(
                 f"the instructions and tools take {len(prompt):,} tokens, which leaves no room in a context of "
                 f"{self._context:,} (limit: context_tokens)"
             )
-        if options.max_seconds is not None:  # the frame that passes it ends the session
-            frames = min(frames, math.ceil(options.max_seconds / FRAME_SECONDS) + 1)
+        if settings.max_seconds is not None:  # the frame that passes it ends the session
+            frames = min(frames, math.ceil(settings.max_seconds / FRAME_SECONDS) + 1)
         pages = {
             parts.tick.thinker.backbone.kv.pool: pages_for(len(prompt) + frames),
             parts.tick.talker.kv.pool: pages_for(talker.PROMPT_ROWS + frames),
         }
-        names, age = {tool["name"] for tool in tools}, round(options.age_seconds / FRAME_SECONDS)
+        names, age = {tool["name"] for tool in tools}, round(settings.age_seconds / FRAME_SECONDS)
         kept = {parts.tick.talker.kv.pool: (VOICE_KEY, talker.PROMPT_ROWS)}
-        return self._plan(options, partial(self._converse, prompt, names, age), pages, kept)
+        return self.session_plan(settings, partial(self._converse, prompt, names, age), pages, kept)
 
     def workload(self) -> Workload:
         return replace(super().workload(), full_seconds=int((self._context - _SPARE_TOKENS) * FRAME_SECONDS))

@@ -17,12 +17,13 @@ from websockets.client import ClientProtocol
 from websockets.frames import Frame, Opcode
 from websockets.uri import parse_uri
 
+from antiphon.api.backend import Backend
 from antiphon.api.runtime import Runtime
 from antiphon.engine.process import short_collections
 from antiphon.model_defs.base.frame_session import FRAME_SECONDS, FrameSession
-from antiphon.model_defs.base.model import Model, Options, Setup
+from antiphon.model_defs.base.model import Model, Setup
+from antiphon.model_defs.base.settings import Settings
 from antiphon.model_defs.base.stage import Stage
-from antiphon.model_defs.registry import MODELS
 from antiphon.profiling.load.remote_dialer import PATIENCE_SECONDS
 from antiphon.profiling.load.served import served
 from antiphon.profiling.tables import Row
@@ -31,7 +32,7 @@ from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 from antiphon.server.config import Config
 from antiphon.server.main import serve
-from antiphon.server.worker.channel import fastest_loop
+from antiphon.server.tasks import fastest_loop
 
 CALLERS = 50, 100, 200  # the target is for the last
 TARGET_MS = 10
@@ -54,21 +55,17 @@ class _Nothing(Stage):
 
 
 class _Echo(FrameSession):
-    _busy = False
-
     def __init__(self, s: SessionCore, stage: Stage) -> None:
         super().__init__(s, _RATE)
         self._stage = stage
 
-    async def _answer(self, samples: Samples) -> tuple[Samples, str]:
+    async def answer(self, samples: Samples) -> tuple[Samples, str]:
         await self._s.call(self._stage)
         return samples, ""
 
 
 class _Empty(Model):
     kind = Kind.FRAME
-    settings = frozenset()
-    live_per_core = 1
     input_rate = output_rate = _RATE
 
     def __init__(self, setup: Setup) -> None:
@@ -78,20 +75,12 @@ class _Empty(Model):
     def stages(self) -> list[Stage]:
         return [self._stage]
 
-    def plan(self, options: Options) -> SessionPlan:
-        return self._plan(options, lambda s: _Echo(s, self._stage)._converse(), {})
-
-
-def load(callers: int) -> Runtime:
-    MODELS["empty"] = _Empty
-    try:
-        return Runtime("empty", device="cpu", limits=Limits(sessions=2 * callers))
-    finally:
-        del MODELS["empty"]
+    def plan(self, settings: Settings) -> SessionPlan:
+        return self.session_plan(settings, lambda s: _Echo(s, self._stage).run())
 
 
 def serve_empty(callers: int) -> None:
-    serve(Config(load=partial(load, callers), port=0))
+    serve(Config(load=partial(Backend, _Empty, device="cpu", limits=Limits(sessions=2 * callers)), port=0))
 
 
 @short_collections()
@@ -102,7 +91,7 @@ def run(device: torch.device, crowds: tuple[int, ...] = CALLERS, rounds: int = 2
 def _compare(callers: int, rounds: int, seconds: float) -> list[Row]:
     """The two sides take turns. The callers' own work, here on the same machine, counts against the server."""
     program = f"from {__name__} import serve_empty; serve_empty({callers})"
-    with served("-c", program) as server, load(callers) as runtime:
+    with served("-c", program) as server, Runtime(_Empty, device="cpu", limits=Limits(sessions=2 * callers)) as runtime:
         sides = {partial(_in_process, runtime): _Times(), partial(_over_the_wire, server.url): _Times()}
         for _ in range(rounds):
             for dial, times in sides.items():

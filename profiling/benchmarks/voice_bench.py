@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import antiphon
+from antiphon.api.backend import Backend
 from antiphon.api.session import Session
 from antiphon.profiling.tables import Row
 from antiphon.scheduler.events import Samples
@@ -46,10 +47,10 @@ class Timing(NamedTuple):
 
 class Ours:
     def __init__(self, model: str, device: str) -> None:
-        self._runtime = antiphon.Runtime(model, device=device)
+        self._backend = Backend(model, device=device)
 
     def answer(self, question: Samples) -> Timing:
-        with self._runtime.open(seed=0, temperature=0) as session:
+        with self._backend.open(seed=0, temperature=0) as session:
             return _timed(session, question)
 
     def answer_all(self, questions: list[Samples]) -> Timing:
@@ -59,13 +60,13 @@ class Ours:
         return Timing(float("nan"), time.perf_counter() - started, audio)
 
     def say(self, text: str) -> Timing:
-        with self._runtime.open(seed=0) as session:
+        with self._backend.open(seed=0) as session:
             return _timed(session, text)
 
     def record(self, text: str) -> Samples:
         import soxr
 
-        with self._runtime.open(seed=0, voice="en_US-john-medium", text=text) as session:
+        with self._backend.open(seed=0, voice="en_US-john-medium", text=text) as session:
             session.send(None)
             chunks = [event for event in session if isinstance(event, antiphon.Audio)]
         return np.pad(soxr.resample(np.concatenate([chunk.samples for chunk in chunks]), chunks[0].rate, 16_000), 8000)
@@ -75,7 +76,7 @@ class Ours:
         import psutil
 
         resident = []
-        with self._runtime.open(seed=0) as session:
+        with self._backend.open(seed=0) as session:
             for question in questions:
                 _timed(session, question)
                 resident.append(psutil.Process().memory_info().rss / 1e6)
@@ -84,7 +85,7 @@ class Ours:
 
     def profile(self) -> list[Row]:
         """Since the last call."""
-        usage = self._runtime._engine.usage
+        usage = self._backend.engine.usage
         rows = [
             {"stage": name, "steps": u.steps, "mean_batch": u.rows / u.steps, "seconds": u.seconds}
             for name, u in usage.items()

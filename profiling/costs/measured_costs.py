@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 
-from antiphon.api.runtime import Runtime
+from antiphon.api.backend import Backend
 from antiphon.engine.batches import Inputs
 from antiphon.engine.devices import describe
 from antiphon.engine.runner import Rows, Runner
@@ -22,10 +22,10 @@ from antiphon.scheduler.errors import InvalidInput
 class StageTimer:
     """Takes the place of an idle runtime's runner, and passes each batch on to it."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        engine, setup = runtime._engine, runtime._setup
+    def __init__(self, backend: Backend) -> None:
+        engine, setup = backend.engine, backend.setup
         self._engine, self._runner, self._cuda = engine, engine.runner, setup.device.type == "cuda"
-        self._facts = _facts(runtime._name, setup.precision, setup.memory.kv_cache)
+        self._facts = _facts(backend.name, setup.precision, setup.memory.kv_cache)
         self._facts["source"] = f"{describe(setup.device)['device']}, with {setup.weights or 'the default'} weights"
         self._timed: list[Measurement] = []
         engine.runner = cast(Runner, self)

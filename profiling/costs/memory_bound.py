@@ -12,9 +12,9 @@ import torch
 from antiphon.engine.devices import WORKING_BYTES
 from antiphon.engine.sizing import held_storages, short_call
 from antiphon.model_defs.base.memory import KvCache, Memory
-from antiphon.model_defs.base.model import Options, Precision, Setup
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.registry import find_model
 from antiphon.profiling.load.callers import PERSONA
-from antiphon.profiling.load.dialers import model_named
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.pages import PagePool
@@ -33,7 +33,7 @@ class FullSize:
         self.name, self.precision = name, precision
         self.memory = memory = Memory(1, torch.device("meta"), pages=1, kv_cache=kv_cache)
         self.limits = Limits(sessions=1, context_tokens=context_tokens)
-        self.model = model_named(name)(Setup("random", precision, self.limits, memory))
+        self.model = find_model(name)(Setup("random", precision, self.limits, memory))
         if kv_cache and not memory.caches:
             raise Unsupported(f"{name} has no pages, so kv_cache does not apply")
         self.slot_bytes = sum(state.values[0].nbytes for state in memory.states)
@@ -43,7 +43,8 @@ class FullSize:
 
     def pages(self, seconds: float | None) -> Mapping[PagePool, int]:
         """What a call with this `max_seconds` and a persona of its own reserves."""
-        return self.model.plan(Options(max_seconds=seconds, instructions=PERSONA.format(0))).pages
+        settings = self.model.settings_type.where_declared(max_seconds=seconds, instructions=PERSONA.format(0))
+        return self.model.plan(settings).pages
 
     def page_counts(self, sessions: int, card_bytes: int) -> list[int]:
         """Of each cache, when the runtime has this many slots."""

@@ -11,7 +11,6 @@ from antiphon.engine.batches import Inputs
 from antiphon.engine.loop import Engine, Usage
 from antiphon.engine.runner import Rows, Runner
 from antiphon.model_defs.base.memory import Memory
-from antiphon.model_defs.base.model import Options
 from antiphon.model_defs.base.stage import Stage
 from antiphon.profiling.costs.cards import EAGER_LAUNCH_SECONDS, WAVE_HOST_SECONDS
 from antiphon.profiling.costs.stage_costs import Batch, StageCosts
@@ -111,14 +110,8 @@ class SimulatedCard(Dialer):
 
     @asynccontextmanager
     async def call(self, dial: Dial) -> AsyncIterator[Call]:
-        options = Options(
-            live=True,
-            seed=dial.seed,
-            instructions=dial.instructions,
-            max_seconds=dial.max_seconds,
-            age_seconds=dial.age_seconds,
-        )
-        session = self._engine.open(self._model.plan(options), lambda: None)
+        settings = self._model.settings_type.where_declared(live=True, **vars(dial))
+        session = self._engine.open(self._model.plan(settings), lambda: None)
         self._device.sessions[session.slot] = session
         self._wake()
 

@@ -46,9 +46,9 @@ def probe(costs: StageCosts, seconds: float | None, callers: int, sessions: int,
     model = costs.loaded.model
     length = min(filter(None, (seconds, model.workload().full_seconds)), default=PROBE_SECONDS)
     duration = max(1, min(PROBE_SECONDS, length))
-    limit = FIRST_AUDIO_MS + (1000 * TurnDetection.silence_seconds if "detection" in model.settings else 0)
+    limit = FIRST_AUDIO_MS + (1000 * TurnDetection.silence_seconds if model.takes("detection") else 0)
     with closing(SimulatedCard(costs, sessions, order)) as card:
-        dial = Dial(max_seconds=seconds, age_seconds=max(0, length - duration) if card.ages else 0)
+        dial = Dial(max_seconds=seconds, age_seconds=max(0, length - duration) if card.ages else None)
         capacity.warm_up(card, duration, dial)
         row = capacity.probe(card, callers, duration, dial, limit)
     stages = [

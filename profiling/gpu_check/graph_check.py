@@ -4,6 +4,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 
 import antiphon
+from antiphon.api.backend import Backend
 from antiphon.engine.batches import Inputs
 from antiphon.engine.runner import Rows, Runner, uncaptured
-from antiphon.kernels.support.checking import as_tuple, difference
+from antiphon.engine.startup import compare_launches
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.sampler import Step
 from antiphon.model_defs.base.stage import Stage
@@ -44,15 +46,18 @@ class _Twice(Runner):
         if not stage.graphed:
             return self._graphs.launch(stage, slots, inputs)
         stopped = stage.stopped[slots].tolist() if isinstance(stage, Step) else [False] * len(slots)
-        before, eager = self._state(0), super().launch
-        expected = self._timed(stage, "eager", lambda: eager(stage, slots, inputs))
-        after = self._state(1)
-        for tensor, saved in zip(self._tensors(0), before, strict=True):
-            tensor.copy_(saved)
-        rows = self._timed(stage, "graph", lambda: self._graphs.launch(stage, slots, inputs))
-        kept = [row for row in range(len(slots)) if not stopped[row]]  # a discarded lookahead's output is arbitrary
-        got, wanted = ([torch.as_tensor(x) for row in kept for x in as_tuple(side[row])] for side in (rows, expected))
-        self.errors[stage.name].append(difference([*got, *self._tensors(1)], [*wanted, *after]))
+        rows: list[Any] = []
+
+        def run(way: str, launch: Callable[[Stage, list[int], Inputs], Callable[[], Rows]]) -> list[Any]:
+            if self._cuda:
+                torch.cuda.synchronize()
+            started = time.perf_counter()
+            rows[:] = launch(stage, slots, inputs)()
+            self.seconds[stage.name, way].append(time.perf_counter() - started)
+            return [row for row, done in zip(rows, stopped, strict=True) if not done]  # whose output is arbitrary
+
+        launches = partial(run, "eager", super().launch), partial(run, "graph", self._graphs.launch)
+        self.errors[stage.name].append(compare_launches(launches, self._tensors(0), self._tensors(1)))
         return lambda: rows
 
     def _tensors(self, first: int) -> list[Tensor]:
@@ -62,38 +67,27 @@ class _Twice(Runner):
             cache.pages[:, :, first:] for cache in memory.caches
         ]
 
-    def _state(self, first: int) -> list[Tensor]:
-        return [tensor.clone() for tensor in self._tensors(first)]
-
-    def _timed(self, stage: Stage, way: str, launch: Callable[[], Callable[[], Rows]]) -> list[Any]:
-        if self._cuda:
-            torch.cuda.synchronize()
-        started = time.perf_counter()
-        rows = list(launch()())
-        self.seconds[stage.name, way].append(time.perf_counter() - started)
-        return rows
-
 
 def run(device: torch.device, model: str, weights: str, kv_cache: str | None = None) -> list[Row]:
     limits = antiphon.Limits(sessions=CALLERS, context_tokens=512, reply_tokens=24)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", antiphon.NoiseWarning)
-        runtime = antiphon.Runtime(model, weights=weights, device=device, limits=limits, kv_cache=kv_cache)
-    with runtime:
-        engine = runtime._engine
+        backend = Backend(model, weights=weights, device=device, limits=limits, kv_cache=kv_cache)
+    with backend:
+        engine = backend.engine
         twice = _Twice(engine.runner if device.type == "cuda" else Runner(device, rerun), engine.memory)
         engine.runner, engine.scheduler.lookahead = twice, True
-        settings = {name: value for name, value in SETTINGS.items() if name in runtime._model.settings}
-        sessions = [runtime.open(seed=seed, **settings) for seed in range(CALLERS)]
+        settings = {name: value for name, value in SETTINGS.items() if backend.model.takes(name)}
+        sessions = [backend.open(seed=seed, **settings) for seed in range(CALLERS)]
         for seed, session in enumerate(sessions):
-            if runtime._model.kind is not Kind.SPEECH:
-                session.send(np.random.default_rng(seed).uniform(-0.3, 0.3, 20_000), runtime._model.input_rate)
+            if backend.model.kind is not Kind.SPEECH:
+                session.send(np.random.default_rng(seed).uniform(-0.3, 0.3, 20_000), backend.model.input_rate)
             session.send(None)
         for session in sessions:
             *_, done = session
             if isinstance(done, antiphon.Done) and done.error:
                 raise done.error
-        names = [stage.name for stage in runtime._model.stages if stage.graphed]
+        names = [stage.name for stage in backend.model.stages if stage.graphed]
     return [
         {
             "model": model,

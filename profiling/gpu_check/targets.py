@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from antiphon.api.runtime import NoiseWarning, Runtime
+from antiphon.api.backend import Backend, NoiseWarning
 from antiphon.engine.runner import cuda_capture
 from antiphon.engine.sizing import MOST_SESSIONS
 from antiphon.model_defs.base.memory import KvCache, Memory
@@ -70,8 +70,8 @@ def live_calls(device: torch.device, calls: Calls, costs: Path, search: bool) ->
     _free_memory(device)
     most = slots(calls, torch.cuda.mem_get_info(device)[0]) if cuda else 2
     figure = f"{calls.model}, live calls of {calls.seconds} s, {calls.kv_cache} pages, {calls.precision} weights"
-    with _runtime(calls.model, device, most, calls.kv_cache, calls.precision) as runtime:
-        dialer, timer = Local(runtime), StageTimer(runtime)
+    with _runtime(calls.model, device, most, calls.kv_cache, calls.precision) as backend:
+        dialer, timer = Local(backend), StageTimer(backend)
         dial, held = dialer.ending(length, seconds), 0
         capacity.warm_up(dialer, seconds, dial)
         timer.write(costs)
@@ -91,8 +91,8 @@ def slots(calls: Calls, card_bytes: int) -> int:
 
 def first_audio(device: torch.device, model: str) -> Row:
     """From `open` with a sentence, on an idle and warm engine with the default settings. The median of 9."""
-    with _runtime(model, device, 1) as runtime:
-        median = statistics.median([_first_audio_ms(runtime, seed) for seed in range(11)][2:])
+    with _runtime(model, device, 1) as backend:
+        median = statistics.median([_first_audio_ms(backend, seed) for seed in range(11)][2:])
     target = FIRST_AUDIO_MS[model]
     return _row(device, f"{model}, text to first audio, ms", target, median, median <= target)
 
@@ -133,15 +133,15 @@ def _row(device: torch.device, figure: str, target: int, result: object, met: bo
 @contextmanager
 def _runtime(
     model: str, device: torch.device, sessions: int, kv_cache: str | None = None, precision: str | None = None
-) -> Iterator[Runtime]:
+) -> Iterator[Backend]:
     _free_memory(device)
     weights, precision = ("random", precision) if device.type == "cuda" else ("tiny", None)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", NoiseWarning)
         limits = Limits(sessions=sessions)
-        runtime = Runtime(model, weights=weights, device=device, precision=precision, kv_cache=kv_cache, limits=limits)
-    with runtime:
-        yield runtime
+        backend = Backend(model, weights=weights, device=device, precision=precision, kv_cache=kv_cache, limits=limits)
+    with backend:
+        yield backend
 
 
 def _free_memory(device: torch.device) -> None:
@@ -151,9 +151,9 @@ def _free_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def _first_audio_ms(runtime: Runtime, seed: int) -> float:
+def _first_audio_ms(backend: Backend, seed: int) -> float:
     started = time.perf_counter()
-    with runtime.open(text=SENTENCE, seed=seed) as session:
+    with backend.open(text=SENTENCE, seed=seed) as session:
         session.send(None)
         if not any(isinstance(event, Audio) for event in session):
             raise RuntimeError(f"the text got no audio, and the session's ending is {session.done}")

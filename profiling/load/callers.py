@@ -10,15 +10,16 @@ from itertools import count, cycle
 import numpy as np
 
 from antiphon.api.runtime import Runtime
+from antiphon.audio.playback import Playout
 from antiphon.model_defs.base.frame_session import FRAME_SECONDS
+from antiphon.model_defs.registry import DEFAULT_SPEECH_MODEL
 from antiphon.profiling.load.dialers import Call, Dial, Dialer
 from antiphon.scheduler.errors import AntiphonError, AtCapacity
 from antiphon.scheduler.events import Audio, Done, ResponseEnd, Samples
 from antiphon.scheduler.session import Kind
 from antiphon.server.tasks import until_first
 
-BUFFER_SECONDS = 0.1  # a player starts this long after a response's first audio
-WAIT_SECONDS = 3.0  # a longer wait for that audio counts as a gap
+WAIT_SECONDS = 3.0  # a longer wait for first audio counts as a gap
 RAMP_SECONDS = 2.0  # over which the callers arrive, or a fifth of a short call
 BEAT_SECONDS = 0.2  # between the pieces from a turn model's microphone
 
@@ -29,14 +30,14 @@ PERSONA = "You are agent {:06}. Reply in one short sentence."  # of 50 character
 _personas = count()  # no two callers share one, in any probe, so that each prompt is read afresh
 
 
-@dataclass
-class Player:
-    """One caller's ears. Times are seconds on any one clock."""
+class Player(Playout):
+    """One caller's player, which counts its gaps and its waits for first audio. Times are seconds on any one clock."""
 
-    waits: list[float] = field(default_factory=list)  # for each response's first audio
-    gaps: int = 0
-    dry_at: float | None = None  # while a response plays
-    asked_at: float | None = None  # while one is awaited
+    def __init__(self) -> None:
+        super().__init__()
+        self.waits: list[float] = []  # for each response's first audio
+        self.gaps = 0
+        self.asked_at: float | None = None  # while a response is awaited
 
     def ask(self, now: float) -> None:
         self.asked_at, self.dry_at = now, None
@@ -45,16 +46,16 @@ class Player:
         self.settle(now)
         if self.asked_at is not None:
             self.waits.append(now - self.asked_at)
-        start = now + BUFFER_SECONDS if self.dry_at is None or now > self.dry_at else self.dry_at
-        self.asked_at, self.dry_at = None, start + seconds
+        self.asked_at = None
+        self.add(now, seconds)
 
     def settle(self, now: float) -> None:
         """Counts the silence up to now. A call's end needs it too, or audio that never came would be no gap."""
-        due = self.dry_at if self.asked_at is None else self.asked_at + WAIT_SECONDS
-        self.gaps += due is not None and now > due
+        if self.ran_dry(now) or (self.asked_at is not None and now > self.asked_at + WAIT_SECONDS):
+            self.gaps += 1
 
     def end(self) -> float:
-        """The response is whole. When it will have been played."""
+        """Ends the response, and returns when it will have been played."""
         played, self.dry_at, self.asked_at = self.dry_at or 0.0, None, None
         return played
 
@@ -77,11 +78,11 @@ class Caller:
 def crowd(dialer: Dialer, callers: int, seconds: float, dial: Dial | None = None) -> list[Caller]:
     """Each holds one call of `seconds`, as `dial` has it, with a seed and a persona of its own."""
     dice, ramp = random.Random(callers), min(RAMP_SECONDS, seconds / 5)
-    question = _question(dialer.model.input_rate, dialer.generated) if "detection" in dialer.model.settings else None
+    question = _question(dialer.model.input_rate, dialer.generated) if dialer.model.takes("detection") else None
 
     async def one(seed: int) -> Caller:
         caller = Caller()
-        persona = PERSONA.format(next(_personas)) if "instructions" in dialer.model.settings else None
+        persona = PERSONA.format(next(_personas)) if dialer.model.takes("instructions") else None
         await asyncio.sleep(ramp * (seed + dice.random()) / callers)
         try:
             async with dialer.call(replace(dial or Dial(), seed=seed, instructions=persona)) as call:
@@ -118,7 +119,7 @@ class _Conversation:
     async def _microphone(self) -> None:
         beat = FRAME_SECONDS if self._kind is Kind.FRAME else BEAT_SECONDS
         size, started = round(beat * self._rate), _now()
-        room = _noise(self._rate, 2).reshape(-1, size) * (self._kind is Kind.FRAME)
+        room = _noise(self._rate, 2).reshape(-1, size) if self._kind is Kind.FRAME else np.zeros((1, size), np.float32)
         for number, piece in zip(count(), cycle(room)):
             await asyncio.sleep(started + number * beat - _now())
             self._caller.late.append(max(0.0, _now() - started - number * beat))
@@ -168,7 +169,7 @@ def _question(rate: int, generated: bool) -> Samples:
         return _noise(rate, 1)
     import soxr
 
-    with Runtime("piper", device="cpu") as piper, piper.open(text=QUESTION, seed=0) as session:
+    with Runtime(DEFAULT_SPEECH_MODEL, device="cpu") as voice, voice.open(text=QUESTION, seed=0) as session:
         session.send(None)
         chunks = [event for event in session if isinstance(event, Audio)]
     return np.asarray(soxr.resample(np.concatenate([chunk.samples for chunk in chunks]), chunks[0].rate, rate))

@@ -10,13 +10,12 @@ from contextlib import (
     contextmanager,
     suppress,
 )
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from antiphon.api.runtime import Runtime
-from antiphon.model_defs.base.model import Model
-from antiphon.model_defs.registry import MODELS
+from antiphon.api.backend import Backend
+from antiphon.model_defs.registry import find_model
 from antiphon.scheduler.errors import Closed, InvalidInput, Unsupported
 from antiphon.scheduler.events import Event, Samples
 from antiphon.scheduler.session import Kind, SessionPlan
@@ -36,12 +35,12 @@ class Dial:
     voice: Path | None = None
     seed: int = 0
     max_seconds: float | None = None  # lets a runtime reserve less. The wire has no such field
-    age_seconds: float = 0.0  # it starts with the context of a call this old. Nor has the wire this one
+    age_seconds: float | None = None  # it starts with the context of a call this old. In this process only
 
 
 class Dialer(ABC):
     def __init__(self, name: str, generated: bool) -> None:
-        self.name, self.model, self.generated = name, model_named(name), generated
+        self.name, self.model, self.generated = name, find_model(name), generated
         self.ages = False  # whether it takes `Dial.age_seconds`
 
     def run(self, calls: Coroutine[Any, Any, Result]) -> Result:
@@ -68,10 +67,10 @@ class Dialer(ABC):
 
 
 class Local(Dialer):
-    def __init__(self, runtime: Runtime) -> None:
-        super().__init__(runtime._name, runtime._generated)
-        self.runtime = runtime
-        self.ages = runtime._model.workload().full_seconds is not None
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend.name, backend.generated)
+        self.backend = backend
+        self.ages = backend.model.workload().full_seconds is not None
 
     @asynccontextmanager
     async def call(self, dial: Dial) -> AsyncIterator[Call]:
@@ -82,26 +81,18 @@ class Local(Dialer):
                     session.commit()
 
         def plan() -> SessionPlan:
-            settings = vars(dial).copy()
-            age = settings.pop("age_seconds")
-            return self.runtime._plan(replace(self.runtime._options(live=True, **settings), age_seconds=age))
+            return self.backend.plan(self.backend.settings(live=True, **vars(dial)))
 
-        async with self.runtime._start(await asyncio.to_thread(plan), dial.text) as session:
+        async with self.backend.start(await asyncio.to_thread(plan), dial.text) as session:
             if dial.text and self.model.kind is Kind.SPEECH:
                 session.commit()
             yield Call(send, session)
 
     @contextmanager
     def ticks(self) -> Iterator[list[float]]:
-        engine, ticks = self.runtime._engine, list[float]()
-        engine.observe = lambda stage, rows, seconds: ticks.append(seconds)
+        ticks: list[float] = []
+        self.backend.observe(lambda stage, rows, seconds: ticks.append(seconds))
         try:
             yield ticks
         finally:
-            engine.observe = None
-
-
-def model_named(name: str) -> type[Model]:
-    if name not in MODELS:
-        raise Unsupported(f"there is no model {name!r}: the models are {', '.join(MODELS)}")
-    return MODELS[name]
+            self.backend.observe(None)

@@ -18,7 +18,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from antiphon.audio import ogg_opus
 from antiphon.audio.files import pcm16
 from antiphon.audio.intake import to_mono
-from antiphon.model_defs.registry import MODELS
+from antiphon.model_defs.registry import MODELS, find_model
 from antiphon.profiling.load.dialers import Call, Dial, Dialer
 from antiphon.scheduler.errors import AntiphonError, AtCapacity, InvalidInput
 from antiphon.scheduler.events import Audio, Event, Reason, ResponseEnd, Samples, Text
@@ -34,21 +34,23 @@ _TEXTS = ("response.output_audio_transcript.delta", "response.output_text.delta"
 class Remote(Dialer):
     """A URL that ends in /api/chat gets Moshi's protocol. `model` counts unless the server names one of ours."""
 
-    def __init__(self, url: str, model: str) -> None:
+    def __init__(self, url: str, model: str, api_key: str | None = None) -> None:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https", "ws", "wss") or not parts.netloc:
             raise InvalidInput(f"--url must be like http://127.0.0.1:8000, not {url!r}")
-        secure = "s" * (parts.scheme in ("https", "wss"))
+        secure = "s" if parts.scheme in ("https", "wss") else ""
         root = parts.netloc + parts.path.rstrip("/").removesuffix("/api/chat").removesuffix("/v1")
         self._base, self._moshi = f"ws{secure}://{root}", parts.path.rstrip("/").endswith("/api/chat")
-        self._headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("ANTIPHON_API_KEY")) else {}
+        key = api_key or os.environ.get("ANTIPHON_API_KEY")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             served = json.loads(self._get("/v1/models"))["data"][0]
         except (OSError, ValueError, LookupError, TypeError) as error:
             if not self._moshi:  # Moshi's server has no such route
                 raise InvalidInput(f"cannot ask {url} for its model: {error}") from error
-            served = {"id": model if MODELS.get(model) and MODELS[model].kind is Kind.FRAME else "moshi"}
+            served = {"id": model if find_model(model).kind is Kind.FRAME else "moshi"}
         self._id = served["id"]
+        # Only a built-in name is taken from the server: any other would name a module to import.
         super().__init__(self._id if self._id in MODELS else model, bool(served.get("generated")))
 
     @asynccontextmanager

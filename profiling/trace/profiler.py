@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from antiphon.api.runtime import Runtime
+from antiphon.api.backend import Backend
 from antiphon.engine.tracing import nvtx_range, ranges_to
 from antiphon.profiling.load.callers import crowd
 from antiphon.profiling.load.dialers import Local
@@ -38,7 +38,9 @@ class Load:
     sessions: int = 1
     seconds: float = 10
     call_seconds: float | None = None
-    eager: bool = False
+    attention: str | None = None
+    eager: bool | None = None
+    unchecked: bool | None = None
 
 
 def find_nsys(given: str | None) -> str | None:
@@ -69,9 +71,7 @@ def _run(load: Load, folder: Path, nsys: str | None) -> tuple[traces.Trace, dict
         window = ["--capture-range=nvtx", f"--nvtx-capture={traces.LOAD}", "--capture-range-end=none"]
         flags = [*traced, *window, "--sample=none", "--cpuctxsw=none", "--export=sqlite", f"--output={folder / REPORT}"]
         command = [nsys, "profile", *flags, *command]
-    environment = (
-        os.environ | {"NSYS_NVTX_PROFILER_REGISTER_ONLY": "0"} | ({"ANTIPHON_EAGER": "1"} if load.eager else {})
-    )
+    environment = os.environ | {"NSYS_NVTX_PROFILER_REGISTER_ONLY": "0"}
     ran = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if not (folder / OUTCOME).exists():
         raise AntiphonError(f"the profiled load ended with status {ran.returncode}: {ran.stdout.strip()[-1000:]}")
@@ -87,15 +87,18 @@ def _run(load: Load, folder: Path, nsys: str | None) -> tuple[traces.Trace, dict
 
 def _profiled(load: Load, folder: Path, by_torch: bool) -> dict[str, Any]:
     limits = Limits(sessions=load.sessions, lag_seconds=3600)  # an overload is worth a profile too
-    with Runtime(
+    with Backend(
         load.model,
         weights=load.weights,
         device=load.device,
         precision=load.precision,
         kv_cache=load.kv_cache,
         limits=limits,
-    ) as runtime:
-        dialer = Local(runtime)
+        attention=load.attention,
+        eager=load.eager,
+        unchecked=load.unchecked,
+    ) as backend:
+        dialer = Local(backend)
         dial = dialer.ending(load.call_seconds, load.seconds)
         crowd(dialer, 1, min(load.seconds, WARM_SECONDS))
         profiler = _torch_profiler(folder / TORCH_TRACE) if by_torch else nullcontext()
@@ -104,7 +107,7 @@ def _profiled(load: Load, folder: Path, by_torch: bool) -> dict[str, Any]:
         if failure := next((caller.failure for caller in callers if caller.failure), None):
             raise failure
         return {
-            "stages": list(dict.fromkeys([*(stage.name for stage in runtime._model.stages), *runtime._engine.usage])),
+            "stages": list(dict.fromkeys([*(stage.name for stage in backend.model.stages), *backend.engine.usage])),
             "responses": sum(len(caller.player.waits) for caller in callers),
             "served": sum(caller.served for caller in callers),
         }

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from antiphon.model_defs.base.settings import Declaration, Json
 from antiphon.scheduler.errors import InvalidInput
 
 
@@ -19,7 +20,7 @@ def check_number(
         if least <= number <= most and not (above and number == least):
             return number
     bounds = f"{'above' if above else 'of at least'} {least}" + (f" and at most {most}" if most < math.inf else "")
-    raise InvalidInput(f"{name} must be a {'whole ' * whole}number {bounds}, not {value!r}")
+    raise InvalidInput(f"{name} must be a {'whole number' if whole else 'number'} {bounds}, not {value!r}")
 
 
 def check_text(name: str, value: object, most: float = math.inf) -> None:
@@ -43,3 +44,16 @@ def as_json(name: str, value: object) -> str:
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool | np.bool_):
         raise InvalidInput(f"{name} must be True or False, not {value!r}")
+
+
+def check_setting(name: str, value: object, declared: Declaration, most_characters: int) -> Any:
+    """A session's setting in the form that its model gets, once it has met the model's declaration."""
+    if declared.type in (int, float):
+        return declared.type(check_number(name, value, whole=declared.type is int, **declared.range._asdict()))
+    if declared.type is Json:
+        value = as_json(name, value)
+    if declared.type in (str, Json):
+        check_text(name, value, most_characters)
+    elif declared.type is bool:
+        check_flag(name, value)
+    return value

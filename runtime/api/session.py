@@ -22,6 +22,7 @@ from antiphon.audio.intake import Intake
 from antiphon.engine.loop import Engine
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Done, Event, Reason
+from antiphon.scheduler.inputs import Note, Request
 from antiphon.scheduler.session import Kind, SessionPlan
 
 DEFAULT_RATE = 16_000
@@ -42,7 +43,12 @@ class Session:
     """One conversation, made by `Runtime.open`. Any thread may call it. Iterate it for its events."""
 
     def __init__(
-        self, owner: object, engine: Engine, plan: SessionPlan, on_finish: Callable[[Session], object] | None
+        self,
+        owner: object,
+        engine: Engine,
+        plan: SessionPlan,
+        text: str | None,
+        on_finish: Callable[[Session], object] | None = None,
     ) -> None:
         self._owner = owner  # keeps the runtime alive
         self._engine = engine
@@ -55,6 +61,8 @@ class Session:
             self._core = engine.open(plan, self._callback.start if self._callback else self._finished.set)
         if not self._callback:  # with one, the engine holds on to the session until it has been called
             weakref.finalize(self, engine.abandon, self._core).atexit = False
+        if text and text.strip():
+            self._send_text(text, whole_turn=True)
 
     @property
     def resumable(self) -> bool:
@@ -240,3 +248,42 @@ class Session:
             with self._engine.lock:
                 self._finished.set()
                 self._core.output.wake_readers()
+
+
+class ControlledSession(Session):
+    """A session with the further controls that the server's protocols need. It is not public."""
+
+    @property
+    def reading(self) -> Request | None:
+        """The request that the last event read belongs to."""
+        return self._core.reading
+
+    def send_segment(self, text: str) -> None:
+        """Queues text that never ends a turn by itself, even in a live session."""
+        self._send_text(text, whole_turn=False)
+
+    def send_note(self, note: Note) -> None:
+        """Queues a note for the model, in order with the caller's input."""
+        core = self._core
+        with self._engine.changing(core):
+            core.input.check_open()
+            core.input.check_room(characters=len(note))
+            core.put(note, time.monotonic())
+
+    def ask(self, tag: object) -> None:
+        """Commits a request even if it is empty, so that a response always follows. `reading.tag` identifies it."""
+        core = self._core
+        with self._engine.changing(core):
+            core.input.check_open()
+            core.input.check_room()
+            core.put("", time.monotonic())  # begins a request, if nothing else has
+            core.input.requests[-1].tag = tag
+            core.commit()
+
+    def poll(self, wake: Callable[[], None]) -> Event | None:
+        """The next event if there is one. If not, the engine's thread calls `wake` when there may be."""
+        return self._poll(wake) or None
+
+    def begin_closing(self) -> None:
+        """`close`, without waiting for the slot and pages to be free."""
+        self._ask_to_close()

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
-from antiphon import __version__
+from antiphon._version import __version__
+from antiphon.model_defs.registry import DEFAULT_CLONING_MODEL, DEFAULT_FRAME_MODEL, DEFAULT_MODEL, DEFAULT_SPEECH_MODEL
 from antiphon.scheduler.errors import AntiphonError
 
 # Each is a module of antiphon.profiling with a `run(device)`.
@@ -34,6 +35,9 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     module, function = arguments.run
+    if ":" in getattr(arguments, "model", ""):  # its module may be in this folder. Child processes import it too
+        sys.path.append(os.getcwd())
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()]))
     stops = [stop for stop in signal.Signals if stop.name in ("SIGTERM", "SIGHUP")]
     stops = [stop for stop in stops if signal.getsignal(stop) == signal.SIG_DFL]
     for stop in stops:
@@ -70,10 +74,10 @@ def _parser() -> argparse.ArgumentParser:
     question.add_argument("input", nargs="?", metavar="IN", help="any common audio file, or - for standard input")
     question.add_argument("--text", help="a written question")
     question.add_argument("--mic", action="store_true", help="a live conversation, until Ctrl-C; wear headphones")
-    _speech_options(talk, "cascade", "answer.wav")
+    _speech_options(talk, DEFAULT_MODEL, "answer.wav")
     talk.add_argument("--instructions", help="the system prompt")
     talk.add_argument(
-        "--listen-first", type=int, metavar="SECONDS", help="minicpm-o only listens for this long at first"
+        "--listen-first", type=int, metavar="SECONDS", help="only listen for this long at first, if the model can"
     )
     talk.add_argument(
         "--tail", type=_whole(0), metavar="SECONDS", help="silence after IN, for frame models (default: 10)"
@@ -81,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
 
     say = command("say", "speech", "speak text")
     say.add_argument("text", metavar="TEXT", help="the text, or - to speak standard input as it arrives")
-    _speech_options(say, "piper", "speech.wav")
+    _speech_options(say, DEFAULT_SPEECH_MODEL, "speech.wav")
 
     _serve_options(command("serve", "serve", "serve a model to voice clients and a browser page"))
     _profile_options(command("profile", "profile", "show where the engine's time goes, with Nsight Systems"))
@@ -100,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     _capacity_options(benchmark("capacity", "the most live callers of whom 99 in 100 never hear a gap"))
     soak = benchmark("soak", "callers who vanish, stall, cancel and resume, on a server with tiny weights")
     soak.set_defaults(run=("bench", "soak"))
-    soak.add_argument("--model", default="personaplex", help="(default: personaplex)")
+    soak.add_argument("--model", default=DEFAULT_FRAME_MODEL, help="(default: %(default)s)")
     soak.add_argument("--seconds", type=_whole(1), default=1200, help="(default: 1200)")
     _seed_tts_options(benchmark("seed-tts", "have a model read a seed-tts-eval list aloud: its speed and its WER"))
     return parser
@@ -114,7 +118,7 @@ def _shared_options(parser: argparse.ArgumentParser, json: bool = True, **defaul
 
 def _model_options(parser: argparse.ArgumentParser, model: str) -> None:
     add = parser.add_argument
-    add("--model", default=model, help=f"(default: {model})")
+    add("--model", default=model, help=f"a built-in model, or package.module:Class (default: {model})")
     add("--weights", help="a hub id, a folder, random or tiny; or parts, as ear=openai/whisper-tiny,thinker=FOLDER")
     add("--precision", help="int8 or float32 on a CPU; bfloat16, fp8 or float32 on a GPU")
 
@@ -123,17 +127,25 @@ def _kv_cache_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-cache", choices=["int8", "int4", "fp8"], help="narrower pages, which hold more calls")
 
 
+def _runtime_options(parser: argparse.ArgumentParser, model: str) -> None:
+    add = parser.add_argument
+    _model_options(parser, model)
+    _kv_cache_option(parser)
+    add("--attention", choices=["vllm", "flashinfer"], help="on a GPU (default: $ANTIPHON_ATTENTION, or vllm)")
+    add("--eager", action="store_true", help="launch each kernel by itself, with no CUDA graphs")
+    add("--unchecked", action="store_true", help="skip the checks of kernels and graphs when a GPU starts")
+
+
 def _speech_options(parser: argparse.ArgumentParser, model: str, output: str) -> None:
     parser.set_defaults(default_output=output)
     add = parser.add_argument
     add("-o", "--output", metavar="OUT", help=f".wav, .flac, .ogg or .mp3; - streams WAV (default: {output})")
-    _model_options(parser, model)
+    _runtime_options(parser, model)
     add(
         "--voice",
-        help="a voice's name, such as en_US-john-medium; for minicpm-o and personaplex, an audio file to imitate",
+        help="a voice's name, such as en_US-john-medium; for a model that clones, an audio file to imitate",
     )
     add("--seed", type=int, help="makes the output repeatable")
-    _kv_cache_option(parser)
 
 
 def _serve_options(parser: argparse.ArgumentParser) -> None:
@@ -142,8 +154,7 @@ def _serve_options(parser: argparse.ArgumentParser) -> None:
     def repeated(flag: str, metavar: str, summary: str) -> None:
         add(flag, action="append", default=[], metavar=metavar, help=f"{summary}; may be repeated")
 
-    _model_options(parser, "cascade")
-    _kv_cache_option(parser)
+    _runtime_options(parser, DEFAULT_MODEL)
     repeated("--voice", "NAME[=FILE]", "a voice to offer, or a recording to imitate. The first is the default")
     add("--instructions", help="the system prompt of callers who give none")
     add("--host", default="127.0.0.1", help="(default: 127.0.0.1)")
@@ -159,7 +170,7 @@ def _serve_options(parser: argparse.ArgumentParser) -> None:
 def _plan_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=("plan", "plan"))
     add = parser.add_argument
-    add("--model", required=True, help="at its released size")
+    add("--model", required=True, help="a built-in model, at its released size, or package.module:Class")
     add("--precision", default="bfloat16", choices=["bfloat16", "fp8", "float32"], help="(default: bfloat16)")
     add("--gpu", default="h100", type=str.lower, help="h100, h200 or gb200 (default: h100)")
     add("--seconds", type=_whole(1), help="the calls' max_seconds (default: as long as the context allows)")
@@ -171,8 +182,7 @@ def _plan_options(parser: argparse.ArgumentParser) -> None:
 
 def _load_options(parser: argparse.ArgumentParser, model: str, output: str) -> None:
     add = parser.add_argument
-    _model_options(parser, model)
-    _kv_cache_option(parser)
+    _runtime_options(parser, model)
     add("--seconds", type=_whole(1), default=10, help="that each caller stays (default: 10)")
     add("--call-seconds", type=_whole(1), metavar="N", help="fill the contexts, as at the end of calls this long")
     add("-o", "--output", default=output, metavar="DIR", help=f"for the report and its picture (default: {output})")
@@ -180,17 +190,17 @@ def _load_options(parser: argparse.ArgumentParser, model: str, output: str) -> N
 
 def _profile_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    _load_options(parser, "cascade", "profile")
+    _load_options(parser, DEFAULT_MODEL, "profile")
     add("--sessions", type=_whole(1), default=1, metavar="N", help="live callers (default: 1)")
     add("--nsys", metavar="PROGRAM", help="(default: nsys from PATH, or else torch's profiler)")
-    add("--eager", action="store_true", help="launch each kernel by itself, with no CUDA graphs")
 
 
 def _capacity_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=("profile", "capacity"))
     add = parser.add_argument
-    _load_options(parser, "piper", "capacity")
+    _load_options(parser, DEFAULT_SPEECH_MODEL, "capacity")
     add("--url", help="a server to measure: ours, vllm-omni's, or Moshi's if it ends in /api/chat")
+    add("--api-key", help="of that server (default: $ANTIPHON_API_KEY)")
     add("--start", type=_whole(1), default=1, metavar="N", help="callers in the first probe (default: 1)")
     add("--most", type=_whole(1), metavar="N", help="callers to try (default: 64 on a CPU, a card's slots, or 1000)")
 
@@ -204,8 +214,9 @@ def _seed_tts_options(parser: argparse.ArgumentParser) -> None:
 
     add("path", metavar="PATH", help="a seed-tts-eval folder, or a list such as its meta.lst")
     add("-o", "--output", default="seed-tts", metavar="DIR", help="for the audio and report.json (default: seed-tts)")
-    _model_options(parser, "minicpm-o")
+    _model_options(parser, DEFAULT_CLONING_MODEL)
     add("--url", help="a server to measure in place of a model in this process: ours or vllm-omni's")
+    add("--api-key", help="of that server (default: $ANTIPHON_API_KEY)")
     add("--language", choices=["en", "zh"], help="(default: a folder's English list; a list's own language)")
     number("--count", 0, 4, "targets, from the top; 0 is all")
     add("--shuffle", action="store_true", help="shuffle the list first")

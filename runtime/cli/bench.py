@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
+from antiphon.cli.model_arguments import parse_weights
 from antiphon.cli.progress import progress
-from antiphon.cli.weights import parse_weights
 from antiphon.engine.devices import choose_device, describe
 from antiphon.profiling.tables import Row, markdown
 from antiphon.scheduler.errors import AntiphonError, Unsupported
@@ -61,7 +61,7 @@ def seed_tts(arguments: Namespace) -> None:
     arguments.weights = parse_weights(arguments.weights)
     settings = Settings(**{field.name: getattr(arguments, field.name) for field in fields(Settings)})
     with _measuring():
-        measured = run(Path(arguments.path), output, device, settings)
+        measured = run(Path(arguments.path), output, device, settings, arguments.api_key)
     machine = describe(device)
     report = {"benchmark": arguments.benchmark, "machine": machine, **measured}
     (output / "report.json").write_text(json.dumps(report, indent=2) + "\n")

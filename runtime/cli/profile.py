@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
 
-from antiphon.api.runtime import Runtime
+from antiphon.api.backend import Backend
+from antiphon.cli.model_arguments import runtime_arguments
 from antiphon.cli.progress import progress
-from antiphon.cli.weights import parse_weights
 from antiphon.engine.devices import choose_device, describe
 from antiphon.profiling import plots
 from antiphon.profiling.costs.measured_costs import StageTimer
@@ -28,8 +28,8 @@ def profile(arguments: Namespace) -> None:
     device, folder, nsys = choose_device(arguments.device), Path(arguments.output), profiler.find_nsys(arguments.nsys)
     if not nsys:
         print(f"nsys is not at hand: writing torch's {profiler.TORCH_TRACE}, which Perfetto opens", file=sys.stderr)
-    arguments.weights, arguments.device = parse_weights(arguments.weights), str(device)
-    load = profiler.Load(**{field.name: getattr(arguments, field.name) for field in fields(profiler.Load)})
+    given = vars(arguments) | runtime_arguments(arguments) | {"device": str(device)}
+    load = profiler.Load(**{field.name: given[field.name] for field in fields(profiler.Load)})
     trace, outcome = profiler.run(load, folder, nsys)
     title = f"{load.model}, {load.sessions} callers on {describe(device)['device']}"
     plots.timeline(trace, title, folder / "timeline.png")
@@ -45,23 +45,17 @@ def capacity(arguments: Namespace) -> None:
         dialer: Dialer
         timer = None
         if arguments.url:
-            dialer = Remote(arguments.url, arguments.model)
+            dialer = Remote(arguments.url, arguments.model, arguments.api_key)
             most, place = arguments.most or MOST_OF_A_SERVER, arguments.url
         else:
             device = choose_device(arguments.device)
-            runtime = Runtime(
-                arguments.model,
-                weights=parse_weights(arguments.weights),
-                device=device,
-                precision=arguments.precision,
-                kv_cache=arguments.kv_cache,
-                limits=Limits(sessions=arguments.most or (MOST_ON_A_CPU if device.type == "cpu" else None)),
-            )
-            dialer, timer = Local(stack.enter_context(runtime)), StageTimer(runtime)
-            most, place = runtime.limits.sessions, describe(device)["device"]
+            limits = Limits(sessions=arguments.most or (MOST_ON_A_CPU if device.type == "cpu" else None))
+            backend = stack.enter_context(Backend(arguments.model, limits=limits, **runtime_arguments(arguments)))
+            dialer, timer = Local(backend), StageTimer(backend)
+            most, place = backend.limits.sessions, describe(device)["device"]
         dial = dialer.ending(arguments.call_seconds, arguments.seconds)
         rows = search.run(dialer, arguments.seconds, most, arguments.start, dial)
-    title = f"{dialer.name}{' with generated weights' * dialer.generated} on {place}"
+    title = f"{dialer.name}{' with generated weights' if dialer.generated else ''} on {place}"
     plots.capacity(rows, title, folder / "capacity.png")
     _report(arguments, folder / "report.json", title, rows, search.verdict(rows))
     if timer:

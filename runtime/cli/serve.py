@@ -4,14 +4,17 @@ import os
 from argparse import Namespace
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from antiphon.cli.weights import parse_weights
+from antiphon.cli.model_arguments import runtime_arguments
 from antiphon.scheduler.errors import InvalidInput
 from antiphon.scheduler.limits import Limits
 from antiphon.server import main
-from antiphon.server.config import Config, ServerLimits, load_runtime
+from antiphon.server.config import Config, ServerLimits
 from antiphon.server.transport.guards import is_loopback
+
+if TYPE_CHECKING:
+    from antiphon.api.backend import Backend
 
 
 def serve(arguments: Namespace) -> None:
@@ -25,17 +28,8 @@ def serve(arguments: Namespace) -> None:
     if arguments.ray_address and not arguments.replicas:
         raise InvalidInput("--ray-address needs --replicas")
     limits, wire_limits = _limits(arguments.limit)
-    load = partial(
-        load_runtime,
-        arguments.model,
-        weights=parse_weights(arguments.weights),
-        device=arguments.device,
-        precision=arguments.precision,
-        kv_cache=arguments.kv_cache,
-        limits=limits,
-    )
     config = Config(
-        load=load,
+        load=partial(load_backend, arguments.model, limits=limits, **runtime_arguments(arguments)),
         voices=tuple(arguments.voice),
         instructions=arguments.instructions,
         host=arguments.host,
@@ -48,6 +42,13 @@ def serve(arguments: Namespace) -> None:
         ray_address=arguments.ray_address,
     )
     main.serve(config)
+
+
+def load_backend(model: str, **arguments: Any) -> "Backend":
+    """Runs in the worker process. This process never imports torch."""
+    from antiphon.api.backend import Backend
+
+    return Backend(model, **arguments)
 
 
 def _limits(settings: list[str]) -> tuple[Limits, ServerLimits]:

@@ -18,18 +18,19 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-import antiphon
 from antiphon.audio.files import read_audio, wav_writer
 from antiphon.audio.sound_card import SoundCard
+from antiphon.cli.model_arguments import runtime_arguments
 from antiphon.cli.progress import progress
 from antiphon.cli.text_input import read_text
-from antiphon.cli.weights import parse_weights
+from antiphon.model_defs.registry import DEFAULT_MODEL, find_model
 from antiphon.scheduler.errors import Closed, InvalidInput, QueueFull, Unsupported
 from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, Samples, Text
+from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.session import Kind
 
 if TYPE_CHECKING:
-    from antiphon.api.runtime import Runtime
+    from antiphon.api.backend import Backend
     from antiphon.api.session import Session
 
 Piece = tuple[Samples, int] | tuple[str, None]
@@ -37,7 +38,6 @@ Write = Callable[[Samples, int], None]
 
 TEXT_PIECE = 4096  # characters
 RETRY_SECONDS = 0.05
-LISTEN_FIRST = 3  # seconds, as in OpenBMB's demo: left to itself, MiniCPM-o may answer a question's first word
 TAIL_SECONDS = 10
 SILENT_FILE_RATE = 22_050
 
@@ -61,14 +61,12 @@ def talk(arguments: Namespace) -> None:
         blocks = read_audio(Path("/dev/stdin" if arguments.input == "-" else arguments.input))
         pieces = chain([next(blocks)], blocks)  # a bad file fails before the model is loaded
     report = _run(arguments, pieces, answers=True)
-    from antiphon.model_defs.registry import MODELS
-
-    if not MODELS[arguments.model].writes:
+    if not find_model(arguments.model).writes:
         _print(arguments, report)
         return
     if not report.reply.strip():
         print("antiphon: there was no answer: the model heard no speech, or chose to go on listening", file=sys.stderr)
-    _print(arguments, report, f"heard: {report.heard}" * bool(report.heard), f"reply: {report.reply}")
+    _print(arguments, report, f"heard: {report.heard}" if report.heard else "", f"reply: {report.reply}")
 
 
 def say(arguments: Namespace) -> None:
@@ -91,11 +89,11 @@ def _run(arguments: Namespace, pieces: Iterator[Piece], answers: bool) -> _Repor
     report = _Report()
     with (
         _output(arguments) as write,
-        _load(arguments, answers) as runtime,
+        _load(arguments, answers) as backend,
         nullcontext() if arguments.text == "-" and os.isatty(0) else progress(),  # it would draw over the typing
-        _open(runtime, arguments) as session,
+        _open(backend, arguments) as session,
     ):
-        if runtime._model.kind is Kind.FRAME:  # it speaks only for as long as it is given audio
+        if backend.model.kind is Kind.FRAME:  # it speaks only for as long as it is given audio
             pieces = chain(pieces, _silence(TAIL_SECONDS if arguments.tail is None else arguments.tail))
         feeder = _Feeder(session, pieces)
         feeder.start()
@@ -112,8 +110,8 @@ def _talk_live(arguments: Namespace) -> None:
     card, report = SoundCard(), _Report()
     with (
         _output(arguments) if arguments.output else nullcontext(None) as write,
-        _load(arguments, answers=True) as runtime,
-        _open(runtime, arguments, live=True) as session,
+        _load(arguments, answers=True) as backend,
+        _open(backend, arguments, live=True) as session,
         card.connected(session),
         suppress(KeyboardInterrupt),
     ):
@@ -215,39 +213,30 @@ def _same_file(path: str, other: str | int) -> bool:
         return False
 
 
-def _load(arguments: Namespace, answers: bool) -> Runtime:
-    from antiphon.model_defs.cascade.model import cascade_parts
-    from antiphon.model_defs.registry import MODELS
+def _load(arguments: Namespace, answers: bool) -> Backend:
+    from antiphon.api.backend import Backend
 
-    model, weights = arguments.model, parse_weights(arguments.weights)
-    if model == "cascade" and not answers:
-        model, weights = "piper", cascade_parts(weights)["voice"]
-    if model in MODELS:
-        kind = MODELS[model].kind
-        if answers and kind is Kind.SPEECH:
-            raise Unsupported(f"{model} only reads text aloud: use `antiphon say`, or --model cascade")
-        if not answers and kind is not Kind.SPEECH:
-            raise Unsupported(f"{model} converses, and does not read text aloud: use `antiphon talk`")
-        if kind is Kind.FRAME and arguments.text is not None:
-            raise Unsupported(f"{model} only listens, and takes no --text: give it a recording")
-        if getattr(arguments, "tail", None) is not None and (kind is not Kind.FRAME or arguments.mic):
-            raise Unsupported("--tail is for a recording, and a model that gives a frame for each frame")
+    name, model, given = arguments.model, find_model(arguments.model), runtime_arguments(arguments)
+    if not answers:
+        model, given["weights"] = model.speech_model(given["weights"])
+    if answers and model.kind is Kind.SPEECH:
+        raise Unsupported(f"{name} only reads text aloud: use `antiphon say`, or --model {DEFAULT_MODEL}")
+    if not answers and model.kind is not Kind.SPEECH:
+        raise Unsupported(f"{name} converses, and does not read text aloud: use `antiphon talk`")
+    if model.kind is Kind.FRAME and arguments.text is not None:
+        raise Unsupported(f"{name} only listens, and takes no --text: give it a recording")
+    if getattr(arguments, "tail", None) is not None and (model.kind is not Kind.FRAME or arguments.mic):
+        raise Unsupported("--tail is for a recording, and a model that gives a frame for each frame")
     with progress():
-        return antiphon.Runtime(
-            model,
-            weights=weights,
-            device=arguments.device,
-            precision=arguments.precision,
-            limits=antiphon.Limits(sessions=1),
-            kv_cache=arguments.kv_cache,
-        )
+        return Backend(model, limits=Limits(sessions=1), **given)
 
 
-def _open(runtime: Runtime, arguments: Namespace, live: bool = False) -> Session:
-    given = {name: getattr(arguments, name, None) for name in ("seed", "voice", "instructions", "listen_first")}
-    if given["listen_first"] is None and "listen_first" in runtime._model.settings and arguments.text is None:
-        given["listen_first"] = LISTEN_FIRST
-    return runtime.open(live=live, **{name: value for name, value in given.items() if value is not None})
+def _open(backend: Backend, arguments: Namespace, live: bool = False) -> Session:
+    settings = dict(backend.model.talk_settings) if arguments.text is None else {}
+    for name in ("seed", "voice", "instructions", "listen_first"):
+        if (value := getattr(arguments, name, None)) is not None:
+            settings[name] = value
+    return backend.open(live=live, **settings)
 
 
 def _print(arguments: Namespace, report: _Report, *lines: str) -> None:

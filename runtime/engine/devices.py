@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from antiphon import __version__
+from antiphon._version import __version__
 from antiphon.kernels import backends
 from antiphon.kernels.linear import int8_available
 from antiphon.kernels.support.tuning import architecture

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from antiphon.model_defs.base.memory import KvCache, Memory
-from antiphon.model_defs.base.model import Model, Options, Precision, Setup
+from antiphon.model_defs.base.model import Model, Precision, Setup
 from antiphon.scheduler.errors import ContextFull
 from antiphon.scheduler.limits import Limits
 
@@ -24,9 +24,10 @@ log = logging.getLogger("antiphon")
 def short_call(model: Model) -> dict[str, int]:
     """The pages that a call of the model's `short_seconds` reserves, by cache."""
     try:
-        return {pool.name: count for pool, count in model.plan(Options(max_seconds=model.short_seconds)).pages.items()}
+        plan = model.plan(model.settings_type(max_seconds=model.short_seconds))
     except ContextFull:  # the default prompt need not fit a small context
         return {}
+    return {pool.name: count for pool, count in plan.pages.items()}
 
 
 def sessions_that_fit(

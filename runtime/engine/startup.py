@@ -4,13 +4,14 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.engine.batches import warm_up_batches
+from antiphon.engine.batches import Inputs, warm_up_batches
 from antiphon.engine.runner import Runner, uncaptured
 from antiphon.kernels.support.checking import TOLERANCE, as_tuple, by_how_much, checking, difference
 from antiphon.model_defs.base.memory import Memory
@@ -32,8 +33,10 @@ def set_cuda_arithmetic() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length of Whisper's window, in mid-call
 
 
-def prepare(runner: Runner, stages: Sequence[Stage], memory: Memory, tuning: AbstractContextManager[None]) -> None:
-    """No session may exist yet. Raises ModelError with the name of everything that differs from its reference."""
+def prepare(
+    runner: Runner, stages: Sequence[Stage], memory: Memory, tuning: AbstractContextManager[None], check: bool = True
+) -> None:
+    """Readies a GPU, before any session exists. Raises ModelError, naming all that differs from its reference."""
     eager = Runner(memory.device, uncaptured)
     log.info("tuning the kernels")
     with tuning:  # a kernel keeps the settings of its first launch, so the steps at their largest batch go first
@@ -41,11 +44,12 @@ def prepare(runner: Runner, stages: Sequence[Stage], memory: Memory, tuning: Abs
             for example in stage.examples():
                 largest = warm_up_batches(stage, example, memory.sessions)[0]
                 eager.launch(stage, [SCRATCH] * len(largest), largest)()
-    _require(lambda: check_kernels(stages, memory))
+    if check:
+        _require_none(check_kernels(stages, memory))
     log.info("warming up")
     runner.warm_up(stages, memory.sessions)
-    if runner.graphs:
-        _require(lambda: check_graphs(runner, stages, memory))
+    if check and runner.graphs:
+        _require_none(check_graphs(runner, stages, memory))
 
 
 def check_kernels(stages: Sequence[Stage], memory: Memory) -> list[str]:
@@ -66,12 +70,10 @@ def check_graphs(runner: Runner, stages: Sequence[Stage], memory: Memory) -> lis
     with _slot_in_mid_call(stages, memory):
         for stage, example in _examples([stage for stage in stages if stage.graphed]):
             for inputs in warm_up_batches(stage, example, memory.sessions):
-                slots, results = [SCRATCH] * (len(inputs) - 1) + [_SLOT], []
-                for side in (runner, eager):
-                    with _restoring(memory):
-                        row = list(side.launch(stage, slots, inputs)())[len(slots) - 1]
-                        results.append([*map(torch.as_tensor, as_tuple(row)), *map(Tensor.clone, _borrowed(memory))])
-                if (error := difference(*results)) > TOLERANCE:
+                launches = [partial(_last_row, side, stage, inputs) for side in (eager, runner)]
+                with _restoring(memory):
+                    error = compare_launches(launches, _borrowed(memory), _borrowed(memory))
+                if error > TOLERANCE:
                     shape = f" of {list(np.shape(inputs[0][0]))}" if example else ""
                     found.append(
                         f"the graph of the stage {stage.name}, for {len(inputs)} rows{shape}, differs from eager "
@@ -80,9 +82,30 @@ def check_graphs(runner: Runner, stages: Sequence[Stage], memory: Memory) -> lis
     return found
 
 
-def _require(check: Callable[[], list[str]]) -> None:
-    if os.environ.get("ANTIPHON_UNCHECKED") != "1" and (mismatches := check()):
-        raise ModelError(f"the start-up check failed: {'; '.join(mismatches)} (ANTIPHON_UNCHECKED=1 skips the check)")
+def compare_launches(
+    launches: Sequence[Callable[[], list[Any]]], written: Sequence[Tensor], compared: Sequence[Tensor]
+) -> float:
+    """The difference between two ways to run a batch from one state: in their rows, and in the `compared` state.
+
+    `written` is all the state that either may change. The second launch's changes stay.
+    """
+    saved, results = [tensor.clone() for tensor in written], []
+    for launch in launches:
+        for tensor, before in zip(written, saved, strict=True):
+            tensor.copy_(before)
+        outputs = [torch.as_tensor(value) for row in launch() for value in as_tuple(row)]
+        results.append([*outputs, *map(Tensor.clone, compared)])
+    expected, got = results
+    return difference(got, expected)
+
+
+def _last_row(runner: Runner, stage: Stage, inputs: Inputs) -> list[Any]:
+    return list(runner.launch(stage, [*[SCRATCH] * (len(inputs) - 1), _SLOT], inputs)())[-1:]
+
+
+def _require_none(mismatches: list[str]) -> None:
+    if mismatches:
+        raise ModelError(f"the start-up check failed: {'; '.join(mismatches)} (--unchecked skips the check)")
 
 
 def _examples(stages: Sequence[Stage]) -> Iterator[tuple[Stage, tuple[Any, ...]]]:

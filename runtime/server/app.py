@@ -13,11 +13,12 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Mount, Route, WebSocketRoute
 from starlette.staticfiles import StaticFiles
 
+from antiphon.model_defs.base.settings import Settings
 from antiphon.scheduler.errors import AntiphonError
+from antiphon.server.errors import NotFound
 from antiphon.server.protocols import moshi
 from antiphon.server.protocols.realtime import route as realtime
 from antiphon.server.protocols.speech import rest, websocket
-from antiphon.server.transport.errors import NotFound
 from antiphon.server.transport.guards import Guards, error_response
 from antiphon.server.worker.client import WorkerClient
 
@@ -73,5 +74,6 @@ async def _models(request: Request) -> Response:
     model = request.app.state.worker.model
     entry = {"id": model.name, "object": "model", "created": _STARTED, "owned_by": "antiphon"}
     entry |= {"kind": model.kind.name.lower(), "voices": model.voices, "generated": model.generated}
-    entry |= {"takes": sorted(model.settings - {"read_aloud", "detection", "report_listening"}), "clones": model.clones}
+    own = (name for name, each in model.settings.items() if not each.internal and name not in Settings.declared())
+    entry |= {"takes": sorted(own), "clones": model.clones}
     return JSONResponse({"object": "list", "data": [entry]})

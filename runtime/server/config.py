@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from antiphon.api.checks import check_number
 
 if TYPE_CHECKING:
-    from antiphon.api.runtime import Runtime
+    from antiphon.api.backend import Backend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ BURST_SECONDS = 20
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    load: Callable[[], Runtime]  # pickled, and called in the engine's process
+    load: Callable[[], Backend]  # pickled, and called in the worker process
     voices: tuple[str, ...] = ()  # NAME or NAME=FILE. The first is the default
     instructions: str | None = None
     host: str = "127.0.0.1"
@@ -51,9 +51,3 @@ class Config:
     device: str | None = None
     replicas: int | None = None
     ray_address: str | None = None
-
-
-def load_runtime(model: str, **arguments: Any) -> Runtime:
-    from antiphon.api.runtime import Runtime
-
-    return Runtime(model, **arguments)

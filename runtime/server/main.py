@@ -13,8 +13,7 @@ from antiphon.engine.process import short_collections
 from antiphon.scheduler.errors import InvalidInput
 from antiphon.server.app import make_app
 from antiphon.server.config import Config
-from antiphon.server.tasks import until_first
-from antiphon.server.worker.channel import fastest_loop
+from antiphon.server.tasks import fastest_loop, until_first
 from antiphon.server.worker.client import FAREWELL_SECONDS, WorkerClient
 
 SLACK_BYTES = 2**20  # a message this far past the limit still gets the protocol's error, and not just a close

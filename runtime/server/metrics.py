@@ -15,7 +15,7 @@ from prometheus_client import (
 )
 
 if TYPE_CHECKING:
-    from antiphon.api.runtime import Runtime
+    from antiphon.api.backend import Backend
 
 _FIRST_AUDIO_BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2, 4, 8)
 _TICK_BUCKETS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.06, 0.08, 0.12, 0.25, 0.5, 1, 2)
@@ -39,18 +39,18 @@ class Metrics:
 
 
 class EngineMetrics:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, backend: Backend) -> None:
         own = self._registry = CollectorRegistry()
         ProcessCollector("antiphon_engine", registry=own)
-        Gauge("antiphon_sessions", "Open now", registry=own).set_function(lambda: runtime.stats().sessions)
-        Gauge("antiphon_slots_free", "For more sessions", registry=own).set_function(lambda: runtime.stats().free_slots)
+        Gauge("antiphon_sessions", "Open now", registry=own).set_function(lambda: backend.stats().sessions)
+        Gauge("antiphon_slots_free", "For more sessions", registry=own).set_function(lambda: backend.stats().free_slots)
         Gauge("antiphon_pages_free", "Held by no session", registry=own).set_function(
-            lambda: runtime.stats().free_pages
+            lambda: backend.stats().free_pages
         )
         ticks = Histogram(
             "antiphon_tick_seconds", "One batch of a stage", ["stage"], buckets=_TICK_BUCKETS, registry=own
         )
-        runtime._engine.observe = lambda stage, rows, seconds: ticks.labels(stage).observe(seconds)
+        backend.observe(lambda stage, rows, seconds: ticks.labels(stage).observe(seconds))
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

@@ -1,7 +1,7 @@
-"""A race between coroutines."""
+"""Helpers for asyncio."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 
 async def until_first(*works: Awaitable[object]) -> None:
@@ -16,3 +16,12 @@ async def until_first(*works: Awaitable[object]) -> None:
     for task in tasks:
         if task in done:
             task.result()
+
+
+def fastest_loop() -> Callable[[], asyncio.AbstractEventLoop] | None:
+    """uvloop's event loop where it exists, as a `loop_factory`."""
+    try:
+        import uvloop
+    except ImportError:  # Windows has none
+        return None
+    return uvloop.new_event_loop

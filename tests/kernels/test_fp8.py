@@ -9,7 +9,7 @@ from antiphon.kernels.linear import Linear
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.loading.weights import Weights
-from antiphon.model_defs.registry import MODELS
+from antiphon.model_defs.registry import find_model
 
 
 def test_each_row_of_either_side_keeps_its_own_accuracy():
@@ -51,7 +51,7 @@ def test_only_large_matrices_that_16_divides_are_in_fp8():
 def test_a_large_model_keeps_no_bfloat16_copy(model):
     def gigabytes(precision):
         setup = Setup("random", precision, antiphon.Limits(sessions=1), Memory(1, torch.device("meta")))
-        return sum(storage.nbytes() for storage in held_storages(MODELS[model](setup)).values()) / 1e9
+        return sum(storage.nbytes() for storage in held_storages(find_model(model)(setup)).values()) / 1e9
 
     assert gigabytes(Precision.BFLOAT16) - gigabytes(Precision.FP8) > 6.5
 

@@ -30,7 +30,7 @@ from antiphon.engine.runner import Runner
 from antiphon.model_defs.base.memory import KvCache, Memory
 from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.loading.weights import Weights
-from antiphon.model_defs.registry import MODELS
+from antiphon.model_defs.registry import MODELS, find_model
 from antiphon.profiling.gpu_check.graph_check import rerun
 from antiphon.scheduler.session import Kind
 
@@ -73,7 +73,7 @@ def callers(runtime, count=5):
 def test_the_harness_conversation_uses_every_stage_and_the_seed(model, runtime):
     with watching(runtime) as waves:
         result = run(runtime, *conversation(runtime))
-    assert {stage for stage, _ in waves} == set(runtime._model.stages)
+    assert {stage for stage, _ in waves} == set(runtime._backend.model.stages)
     assert len(result.ends) == 2
     assert result.audio.std() > 0.01
     assert np.isfinite(result.audio).all()
@@ -109,11 +109,11 @@ def test_batched_equals_alone(runtime):
 @pytest.mark.parametrize("graphs", [False, True], ids=["eager", "padded to buckets"])
 def test_lookahead_on_equals_lookahead_off(runtime, graphs):
     plain = run_together(runtime, callers(runtime))
-    runtime._engine.scheduler.lookahead = True
+    runtime._backend.engine.scheduler.lookahead = True
     if graphs:
-        runner = runtime._engine.runner = Runner(torch.device("cpu"), rerun)
+        runner = runtime._backend.engine.runner = Runner(torch.device("cpu"), rerun)
         with torch.inference_mode():
-            runner.warm_up(runtime._model.stages, runtime.limits.sessions)
+            runner.warm_up(runtime._backend.model.stages, runtime.limits.sessions)
         captured = len(runner.graphs)
     for one, other in zip(plain, run_together(runtime, callers(runtime)), strict=True):
         assert_same(one, other)
@@ -123,8 +123,8 @@ def test_lookahead_on_equals_lookahead_off(runtime, graphs):
 def test_a_reused_slot_equals_a_fresh_one(model, kv_cache):
     with load(model, kv_cache=kv_cache, sessions=1, **LIMITS.get(model, {})) as runtime:
         fresh = run(runtime, *conversation(runtime))
-        for stage in runtime._model.stages:  # each caller leaves the slot in the middle of a different stage
-            own = {"instructions": f"Be {stage.name}."} if "instructions" in runtime._model.settings else {}
+        for stage in runtime._backend.model.stages:  # each caller leaves the slot in the middle of a different stage
+            own = {"instructions": f"Be {stage.name}."} if runtime._backend.model.takes("instructions") else {}
             with held(runtime, stage.name) as reached:
                 session = runtime.open(seed=9, **own)
                 send(session, [*conversation(runtime, 3), None])
@@ -136,7 +136,7 @@ def test_a_reused_slot_equals_a_fresh_one(model, kv_cache):
 
 
 def test_a_step_leaves_every_other_slot_untouched(runtime):
-    memory, saved, checked = runtime._engine.memory, [], []
+    memory, saved, checked = runtime._backend.engine.memory, [], []
 
     def others(slots):
         rest = [slot for slot in range(1, memory.sessions + 1) if slot not in slots]
@@ -149,23 +149,23 @@ def test_a_step_leaves_every_other_slot_untouched(runtime):
     def after(stage, slots):
         checked.append((stage.name, all(map(torch.equal, saved.pop(), others(slots)))))
 
-    runtime._engine.scheduler.lookahead = True
+    runtime._backend.engine.scheduler.lookahead = True
     with watching(runtime, lambda stage, slots: saved.append(others(slots)), after):
         run_together(runtime, callers(runtime, 3))
-    assert set(checked) == {(stage.name, True) for stage in runtime._model.stages}
+    assert set(checked) == {(stage.name, True) for stage in runtime._backend.model.stages}
 
 
 @pytest.mark.parametrize("ending", ["sentinel", "close", "max_seconds", "cancel", "error", "runtime closed"])
 def test_every_ending_frees_every_slot_and_page(runtime, ending):
     def fail(stage, slots):
-        if ending == "error" and stage is runtime._model.stages[-1]:
+        if ending == "error" and stage is runtime._backend.model.stages[-1]:
             raise ZeroDivisionError
 
     before = resources(runtime)
     with watching(runtime, fail):
         session = runtime.open(seed=0, max_seconds=0.1 if ending == "max_seconds" else None)
-        session.send(sound(0.5) if runtime._model.kind is Kind.FRAME else "Hello to you. And")
-        if runtime._model.kind is Kind.TURN:
+        session.send(sound(0.5) if runtime._backend.model.kind is Kind.FRAME else "Hello to you. And")
+        if runtime._backend.model.kind is Kind.TURN:
             session.commit()
         assert resources(runtime) != before
         first = read(session, antiphon.Audio)
@@ -185,17 +185,17 @@ def test_every_ending_frees_every_slot_and_page(runtime, ending):
     ("precision", "pages"), [("fp8", "int4"), pytest.param("bfloat16", "fp8", marks=pytest.mark.full)]
 )
 def test_it_runs_in_a_gpus_precision_and_with_narrow_pages(model, precision, pages, monkeypatch):
-    monkeypatch.setattr("antiphon.api.runtime.choose_precision", lambda *_: Precision(precision))
+    monkeypatch.setattr("antiphon.engine.devices.choose_precision", lambda *_: Precision(precision))
     monkeypatch.setattr(Weights, "least_fp8", 0)
     with load(model, kv_cache=None if model in PAGELESS else pages, **LIMITS.get(model, {})) as runtime:
-        assert all(cache.pages.element_size() == 1 for cache in runtime._engine.memory.caches)
+        assert all(cache.pages.element_size() == 1 for cache in runtime._backend.engine.memory.caches)
         audio = run(runtime, *conversation(runtime)).audio
     assert 0.01 < audio.std() < 1
 
 
 def test_every_stage_runs_on_meta_tensors_at_full_size(model):
     setup = Setup("random", Precision.FLOAT32, antiphon.Limits(sessions=2), Memory(2, torch.device("meta")))
-    stages = MODELS[model](setup).stages
+    stages = find_model(model)(setup).stages
     setup.memory.allocate_pages()
     for stage in stages:
         for example in stage.examples():

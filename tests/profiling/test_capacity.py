@@ -13,7 +13,6 @@ from serving import tiny
 
 import antiphon
 from antiphon.cli import main
-from antiphon.model_defs.base.model import Options
 from antiphon.profiling.gpu_check import main as gpu_check
 from antiphon.profiling.gpu_check import targets
 from antiphon.profiling.load import callers, capacity
@@ -24,7 +23,7 @@ from antiphon.profiling.load.remote_dialer import Remote
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr(callers, "BUFFER_SECONDS", 60)
+    monkeypatch.setattr("antiphon.audio.playback.BUFFER_SECONDS", 60)
     monkeypatch.setattr(callers, "WAIT_SECONDS", 60)
 
 
@@ -122,11 +121,12 @@ def test_a_filled_call_attends_to_the_tokens_of_its_age(model, tokens):
     """A unit of MiniCPM-o's has up to 20 tokens of its own choice."""
 
     def lengths(length):
-        options = Options(age_seconds=Local(runtime).ending(length, 1).age_seconds)
-        with runtime._start(runtime._plan(options), None) as session:
-            send(session, [(sound(0.1) / 1000, runtime._model.input_rate), None])
+        with runtime._backend.open(age_seconds=Local(runtime._backend).ending(length, 1).age_seconds) as session:
+            send(session, [(sound(0.1) / 1000, runtime._backend.model.input_rate), None])
             assert read(session).done.error is None
-        return max(int(cache.lengths.max()) for cache in runtime._engine.memory.caches if "thinker" in cache.pool.name)
+        return max(
+            int(cache.lengths.max()) for cache in runtime._backend.engine.memory.caches if "thinker" in cache.pool.name
+        )
 
     with load(model, sessions=1) as runtime:
         assert lengths(3) - lengths(None) == tokens

@@ -13,9 +13,9 @@ from antiphon.cli import main
 from antiphon.engine.devices import WORKING_BYTES
 from antiphon.engine.sizing import held_storages, short_call
 from antiphon.model_defs.base.memory import KvCache, Memory, PagedKV
-from antiphon.model_defs.base.model import Options, Precision, Setup
+from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.base.stage import Stage
-from antiphon.model_defs.registry import MODELS
+from antiphon.model_defs.registry import MODELS, find_model
 from antiphon.profiling.costs import cost_tables
 from antiphon.profiling.costs.cards import CARDS
 from antiphon.profiling.costs.dry_run import DryRun
@@ -100,13 +100,15 @@ def test_personaplexs_tick_takes_fewer_launches_than_pega_omnis():
 def test_admission_takes_as_many_calls_as_the_memory_bound_and_no_more(model):
     def admitted(sessions):
         limits, memory = Limits(sessions=sessions), Memory(sessions, META, kv_cache=KvCache.INT8)
-        loaded = MODELS[model](Setup("random", Precision.BFLOAT16, limits, memory))
+        loaded = find_model(model)(Setup("random", Precision.BFLOAT16, limits, memory))
         held = sum(storage.nbytes() for storage in held_storages(loaded).values())
         memory.allocate_pages(CARDS["h100"].memory_bytes - WORKING_BYTES - held, short_call(loaded))
         scheduler = Scheduler(limits)
         with suppress(AtCapacity):
             for number in count():
-                scheduler.open(loaded.plan(Options(max_seconds=30, instructions=PERSONA.format(number)))).root.stop()
+                scheduler.open(
+                    loaded.plan(loaded.settings_type(max_seconds=30, instructions=PERSONA.format(number)))
+                ).root.stop()
         return len(scheduler.sessions)
 
     bound = planner(model, Precision.BFLOAT16, KvCache.INT8).report("h100", 30)["upper_bounds"]["memory"]

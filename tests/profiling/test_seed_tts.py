@@ -13,7 +13,8 @@ import torch
 import antiphon
 from antiphon.cli import main
 from antiphon.model_defs.base.model import Model
-from antiphon.model_defs.registry import MODELS
+from antiphon.model_defs.registry import MODELS, find_model
+from antiphon.modeling import Settings
 from antiphon.profiling.benchmarks import host_bench
 from antiphon.profiling.benchmarks.seed_tts import main as seed_tts
 from antiphon.profiling.benchmarks.seed_tts.session import INSTRUCTIONS, Answer
@@ -25,11 +26,17 @@ LIST = "speech/seed-tts-en.lst"
 LISTENERS = ["mimi", "moshi", "personaplex", "voicechat"]
 
 
+class ReaderSettings(Settings):
+    text: str | None = None
+    instructions: str | None = None
+    voice: object = None
+
+
 class Reader(Model):
     """A cloning model whose target's first word says how it behaves. It answers only once it has heard silence."""
 
     kind = Kind.TURN
-    settings = frozenset({"text", "instructions", "voice"})
+    settings_type = ReaderSettings
     live_per_core = 4
     clones = True
     output_rate = 8000
@@ -40,7 +47,7 @@ class Reader(Model):
 
     def plan(self, options):
         self.opened.append(options)
-        return self._plan(options, partial(self._converse, options.text), {})
+        return self.session_plan(options, partial(self._converse, options.text))
 
     async def _converse(self, text, s):
         seeded = await s.request()
@@ -65,7 +72,7 @@ class Reader(Model):
 @pytest.fixture
 def bench(tmp_path, monkeypatch, capsys):
     """Runs the command with Reader, in tmp_path. Returns its status, its report and its standard error."""
-    monkeypatch.setitem(MODELS, "reader", Reader)
+    monkeypatch.setitem(MODELS, "reader", f"{__name__}:Reader")
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
@@ -246,7 +253,7 @@ def test_every_model_that_takes_text_completes_four_of_four_on_tiny_weights(benc
     monkeypatch.setattr(seed_tts, "Recogniser", None)
     status, report, _ = bench(shared / LIST, "--model", model, "--weights", "tiny")
     assert (status, report["summary"]["completed"], report["summary"]["wer"]) == (0, 4, None)
-    assert ("cannot clone" in report["notes"][0]) != MODELS[model].clones
+    assert ("cannot clone" in report["notes"][0]) != find_model(model).clones
 
 
 @pytest.mark.full

@@ -127,7 +127,7 @@ def test_measured_costs_take_the_place_of_counted_ones():
 def test_a_real_runtime_writes_the_costs_that_plan_takes(tmp_path, capsys):
     path = tmp_path / "costs.json"
     with load("piper") as runtime:
-        timer = StageTimer(runtime)
+        timer = StageTimer(runtime._backend)
         run(runtime, "Hello there.")
         timer.write(path)
     measured, source = read_costs(path, FullSize("piper", Precision.FLOAT32))

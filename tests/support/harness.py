@@ -101,9 +101,9 @@ def silence(seconds):
 
 def conversation(runtime, variant=0):
     """Two requests, which between them use every stage of the model."""
-    if runtime._model.kind is Kind.SPEECH:
+    if runtime._backend.model.kind is Kind.SPEECH:
         return [f"Caller {variant} is here. " + "So " * variant + "it goes on", COMMIT, "And it ends without a stop"]
-    if runtime._model.kind is Kind.FRAME:
+    if runtime._backend.model.kind is Kind.FRAME:
         return [sound(0.5 + 0.2 * variant, variant), COMMIT, sound(0.3)]
     return [sound(1.3 + 0.1 * variant, variant), COMMIT, "Tell me " + "more " * variant + "about it."]
 
@@ -117,7 +117,7 @@ def wait_for(condition):
 
 def wait_until_idle(runtime):
     """Until the engine has nothing to run: every session is waiting for its caller."""
-    engine = runtime._engine
+    engine = runtime._backend.engine
 
     def idle():
         with engine.lock:
@@ -134,7 +134,7 @@ def _all_parked(task):
 @contextmanager
 def watching(runtime, before=None, after=None):
     """Yields a growing list of (stage, slots). `before` and `after` get the same, on the engine's thread."""
-    runner, waves = runtime._engine.runner, []
+    runner, waves = runtime._backend.engine.runner, []
     launch = runner.launch
 
     def watched(stage, slots, inputs):
@@ -181,5 +181,5 @@ def run_together(runtime, callers):
 
 def resources(runtime):
     stats = runtime.stats()
-    reserved = [cache.pool.reserved for cache in runtime._engine.memory.caches]
+    reserved = [cache.pool.reserved for cache in runtime._backend.engine.memory.caches]
     return stats.sessions, stats.live_sessions, stats.free_slots, stats.free_pages, reserved

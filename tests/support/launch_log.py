@@ -27,7 +27,7 @@ from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import Clip, Precision, Setup
 from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES
 from antiphon.model_defs.piper import catalog
-from antiphon.model_defs.registry import MODELS
+from antiphon.model_defs.registry import find_model
 from antiphon.scheduler.limits import Limits
 
 META = torch.device("meta")
@@ -86,7 +86,7 @@ class Card:
         with pytest.MonkeyPatch.context() as patch:
             if model == "piper high":
                 patch.setattr(catalog, "VoiceConfig", partial(catalog.VoiceConfig, **HIGH_VOICE))
-            self.model = MODELS[model.removesuffix(" high")](setup)
+            self.model = find_model(model.removesuffix(" high"))(setup)
         self.memory.allocate_pages()
 
     def step(self, stage, inputs):

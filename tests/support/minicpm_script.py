@@ -10,7 +10,7 @@ class Script:
     """The thinker wishes for each token in turn, until it gets it, and then to listen."""
 
     def __init__(self, runtime):
-        self.thinker, self.c = runtime._model.thinker, runtime._model.thinker.vocabulary.controls
+        self.thinker, self.c = runtime._backend.model.thinker, runtime._backend.model.thinker.vocabulary.controls
         self.wishes, self.units, self.discarded = deque(), [], 0
         self._choose = self.thinker._choose
 

@@ -24,7 +24,7 @@ def last_prompt(server):
 def main():
     from antiphon.cli import main, serve
 
-    serve.load_runtime = load
+    serve.load_backend = load
     sys.exit(main(["serve", *sys.argv[1:]]))
 
 
@@ -33,7 +33,7 @@ def load(model, **arguments):
 
     runtime = Runtime(model, **arguments)
     {"cascade": _cascade, "minicpm-o": _minicpm, "voicechat": _voicechat}[model](runtime)
-    return runtime
+    return runtime._backend
 
 
 def _cascade(runtime):
@@ -44,10 +44,10 @@ def _cascade(runtime):
 
     def logged(chat):
         tokens = prompt(chat)
-        text = runtime._model.thinker.format.tokenizer.decode(tokens)
+        text = runtime._backend.model.thinker.format.tokenizer.decode(tokens)
         print(PROMPT + json.dumps(text), file=sys.stderr, flush=True)
         if FATAL in text:
-            runtime._engine.memory.follow = mock.Mock(side_effect=RuntimeError("the device is lost"))
+            runtime._backend.engine.memory.follow = mock.Mock(side_effect=RuntimeError("the device is lost"))
         return tokens
 
     Chat._prompt = logged
@@ -74,7 +74,7 @@ def _voicechat(runtime):
     """It calls a tool at the start of a call, and then says whatever its function channel is fed."""
     import torch
 
-    parts, pad, start, end = runtime._model.parts, 12, 20, 21
+    parts, pad, start, end = runtime._backend.model.parts, 12, 20, 21
     call = [start, *parts.plain.encode('{"name": "clock", "arguments": {"zone": "UTC"}}').ids, end]
     to_write, last_position = deque(), [-9]
 

@@ -13,14 +13,15 @@ from typing import Any
 
 import torch
 
-from antiphon.api.runtime import Runtime
+from antiphon.api.backend import Backend
 from antiphon.audio.files import wav_writer
 from antiphon.engine.devices import choose_precision
 from antiphon.model_defs.loading.checkpoint import GENERATED
+from antiphon.model_defs.registry import find_model
 from antiphon.profiling.benchmarks.seed_tts.session import Answer, speak
 from antiphon.profiling.benchmarks.seed_tts.targets import Target, find_list, language_of, read_targets
 from antiphon.profiling.benchmarks.seed_tts.wer import RECOGNISERS, Recogniser, error_rate
-from antiphon.profiling.load.dialers import Dialer, Local, model_named
+from antiphon.profiling.load.dialers import Dialer, Local
 from antiphon.profiling.load.remote_dialer import Remote
 from antiphon.profiling.tables import Row, markdown
 from antiphon.scheduler.errors import InvalidInput, Unsupported
@@ -57,12 +58,12 @@ class Settings:
         return any(source in (*GENERATED, "generated") for source in sources)
 
 
-def run(path: Path, output: Path, device: torch.device, settings: Settings) -> Report:
+def run(path: Path, output: Path, device: torch.device, settings: Settings, api_key: str | None = None) -> Report:
     """Writes the audio under `output`. A target that fails is a row of the report, and raises nothing."""
-    remote = Remote(settings.url, settings.model) if settings.url else None
+    remote = Remote(settings.url, settings.model, api_key) if settings.url else None
     if remote:
         settings = replace(settings, model=remote.name, weights="generated" if remote.generated else None)
-    if "text" not in (model := model_named(settings.model)).settings:
+    if not (model := find_model(settings.model)).takes("text"):
         raise Unsupported(f"{settings.model} only listens, so it cannot be given text to read")
     clones, precision = model.clones, None if remote else choose_precision(settings.precision, device)
     path = find_list(path, settings.language)
@@ -120,10 +121,10 @@ def _make_room(paths: list[Path], listed: list[Target]) -> None:
 @contextmanager
 def _local(device: torch.device, settings: Settings, sessions: int) -> Iterator[Dialer]:
     weights, limits = settings.weights, Limits(sessions=sessions)
-    with Runtime(
+    with Backend(
         settings.model, weights=weights, device=device, precision=settings.precision, limits=limits
-    ) as runtime:
-        yield Local(runtime)
+    ) as backend:
+        yield Local(backend)
 
 
 async def _measure(dialer: Dialer, jobs: list[tuple[Target, int]], output: Path, settings: Settings) -> list[Row]:

@@ -57,7 +57,12 @@ class Answer:
 async def speak(dialer: Dialer, target: Target, seed: int, timeout: float) -> Answer:
     answer, asked = Answer(), time.perf_counter()
     converses, voice = dialer.model.kind is not Kind.SPEECH, target.clip if dialer.model.clones else None
-    dial = Dial(text=target.text, instructions=INSTRUCTIONS if converses else None, voice=voice, seed=seed)
+    dial = Dial(
+        text=target.text,
+        instructions=INSTRUCTIONS if dialer.model.takes("instructions") else None,
+        voice=voice,
+        seed=seed,
+    )
     try:
         async with dialer.call(dial) as call:
             answer.open_seconds = time.perf_counter() - asked

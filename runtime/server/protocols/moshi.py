@@ -12,11 +12,11 @@ from antiphon.audio.encoders import Resampler
 from antiphon.scheduler.errors import Closed, InvalidInput, Unsupported
 from antiphon.scheduler.events import Audio, Done, Text
 from antiphon.scheduler.session import Kind
+from antiphon.server.errors import TooLarge, Unavailable, message_of
 from antiphon.server.protocols.voices import named_voice
 from antiphon.server.tasks import until_first
-from antiphon.server.transport.errors import TooLarge, Unavailable, message_of
 from antiphon.server.transport.sockets import Socket, accepted
-from antiphon.server.worker.channel import ModelInfo, Refused
+from antiphon.server.worker.interface import ModelInfo, Refused
 from antiphon.server.worker.remote_session import RemoteSession
 
 HANDSHAKE, AUDIO, TEXT, CONTROL, METADATA, ERROR, PING = (bytes([kind]) for kind in range(7))
@@ -50,14 +50,18 @@ def _settings(model: ModelInfo, query: Mapping[str, str]) -> dict[str, Any]:
     seed = _number(query, "seed" if "seed" in query else "text_seed", int)
     settings = {"instructions": query.get("text_prompt"), "voice": named_voice(model, query.get("voice_prompt"))}
     settings |= {setting: _number(query, name, kind) for name, (setting, kind) in _SAMPLING.items()}
-    return {"seed": None if seed == -1 else seed} | {name: settings[name] for name in settings.keys() & model.settings}
+    return {"seed": None if seed == -1 else seed} | {
+        name: settings[name] for name in settings.keys() & model.settings.keys()
+    }
 
 
 def _number(query: Mapping[str, str], name: str, kind: type) -> Any:
     try:
         return kind(query[name]) if query.get(name) else None
     except ValueError:
-        raise InvalidInput(f"{name} must be a {'whole ' * (kind is int)}number, not {query[name]!r}") from None
+        raise InvalidInput(
+            f"{name} must be a {'whole number' if kind is int else 'number'}, not {query[name]!r}"
+        ) from None
 
 
 async def _listen(socket: Socket, session: RemoteSession) -> None:

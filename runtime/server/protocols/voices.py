@@ -7,7 +7,7 @@ from antiphon.audio.clips import decode_clip
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Samples
 from antiphon.server.transport.json_fields import JsonFields, from_base64
-from antiphon.server.worker.channel import ModelInfo
+from antiphon.server.worker.interface import ModelInfo
 
 # Stock clients send one of these unasked, and Pipecat will send no other. They all mean the server's default.
 OPENAI_VOICES = frozenset(

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from antiphon.scheduler.errors import AntiphonError, AtCapacity
-from antiphon.server.transport.errors import Forbidden, Unauthorised, code_of, openai_error, shape_of
+from antiphon.server.errors import Forbidden, Unauthorised, code_of, openai_error, shape_of
 from antiphon.server.worker.client import WorkerClient
 
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser cannot set a WebSocket's headers

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from antiphon.api.checks import check_number, check_text
 from antiphon.scheduler.errors import InvalidInput
 from antiphon.server.config import ServerLimits
-from antiphon.server.transport.errors import Idle, TooLarge
+from antiphon.server.errors import Idle, TooLarge
 
 T = TypeVar("T")
 

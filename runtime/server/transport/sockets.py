@@ -11,7 +11,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.server.config import BURST_SECONDS
-from antiphon.server.transport.errors import Idle, TooFast, code_of, shape_of
+from antiphon.server.errors import Idle, TooFast, code_of, shape_of
 from antiphon.server.transport.json_fields import JsonFields, check_size, parse
 from antiphon.server.worker.client import WorkerClient
 

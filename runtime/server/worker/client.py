@@ -16,9 +16,10 @@ from antiphon.scheduler.errors import AntiphonError, ModelError, Unsupported
 from antiphon.scheduler.events import Audio, Event
 from antiphon.scheduler.session import Kind
 from antiphon.server.config import Config
+from antiphon.server.errors import Unavailable, code_of
 from antiphon.server.metrics import Metrics
-from antiphon.server.transport.errors import Unavailable, code_of
-from antiphon.server.worker.channel import Channel, ModelInfo
+from antiphon.server.worker.channel import Channel
+from antiphon.server.worker.interface import FromWorker, Message, ModelInfo, ToWorker, WorkerRequests, stub
 from antiphon.server.worker.remote_session import RemoteSession
 
 LAST_WORDS_SECONDS = 10  # for an answer to finish, once the drain has given its session the sentinel
@@ -27,7 +28,9 @@ FAREWELL_SECONDS = 2  # for clients to be told why their sessions have ended
 log = logging.getLogger("antiphon")
 
 
-class WorkerClient:
+class WorkerClient(FromWorker):
+    """The server's handle on the worker process."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.metrics = Metrics()
@@ -36,8 +39,9 @@ class WorkerClient:
         self.failed, self.stopping = asyncio.Event(), asyncio.Event()
         self._model: ModelInfo | None = None
         self._sessions: dict[int, RemoteSession] = {}
-        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._answers: dict[int, asyncio.Future[Any]] = {}
         self._numbers = count(1)
+        self._requests: WorkerRequests = stub(self._request)
         self._empty = asyncio.Event()
         self._empty.set()
 
@@ -56,15 +60,16 @@ class WorkerClient:
             self._process = await asyncio.create_subprocess_exec(
                 *command, pass_fds=[theirs.fileno()], stdin=asyncio.subprocess.DEVNULL
             )
-        self._pipe = Channel(self, lambda: self._fail(ModelError("the engine has stopped")))
-        await asyncio.get_running_loop().create_connection(lambda: self._pipe, sock=ours)
+        self._channel = Channel(self, lambda: self._fail(ModelError("the engine has stopped")))
+        self._worker: ToWorker = stub(self._channel.send)
+        await asyncio.get_running_loop().create_connection(lambda: self._channel, sock=ours)
         self._loading = asyncio.create_task(self._load())
         try:
             yield
         finally:
             self._loading.cancel()
             self.state = "stopped"
-            self._pipe.close()
+            self._channel.close()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._process.wait(), LAST_WORDS_SECONDS)
             with suppress(ProcessLookupError):
@@ -90,10 +95,10 @@ class WorkerClient:
             settings.pop("read_aloud", None)
         elif kind is Kind.SPEECH and "read_aloud" not in model.settings:
             raise Unsupported(f"{model.name} holds conversations, and does not read text aloud: use /v1/realtime")
-        session = RemoteSession(key, kind, model, self._pipe, self._call, self.metrics)
+        session = RemoteSession(key, kind, model, self._worker, self._requests, self._channel.writable, self.metrics)
         session.seed = settings.get("seed")
         with self._holding(session):
-            await self._call("open", key, settings)
+            await self._requests.open(key, settings)
             self.metrics.opened.labels(route).inc()
             try:
                 yield session
@@ -102,7 +107,7 @@ class WorkerClient:
 
     async def measure(self) -> bytes:
         """Prometheus' text, of both processes."""
-        engine = await self._call("measure") if self._model and not self.failure else b""
+        engine = await self._requests.measure() if self._model and not self.failure else b""
         return self.metrics.text() + engine
 
     async def drain(self) -> None:
@@ -119,18 +124,18 @@ class WorkerClient:
                 session.abort(Unavailable("the server is shutting down"))
         await self._until_empty(FAREWELL_SECONDS)
 
-    def on_answer(self, number: int, result: object, error: AntiphonError | None) -> None:
-        if (answer := self._calls.get(number)) and not answer.done():
+    def answer(self, number: int, result: object, error: AntiphonError | None) -> None:
+        if (answer := self._answers.get(number)) and not answer.done():
             answer.set_exception(error) if error else answer.set_result(result)
 
-    def on_event(self, key: int, event: Event) -> None:
+    def event(self, key: int, event: Event) -> None:
         if session := self._sessions.get(key):
             session.deliver(event)
 
-    def on_audio(self, key: int, samples: bytes, rate: int) -> None:
-        self.on_event(key, Audio(np.frombuffer(samples, np.float32), rate))
+    def audio(self, key: int, samples: bytes, rate: int) -> None:
+        self.event(key, Audio(np.frombuffer(samples, np.float32), rate))
 
-    def on_cancelled(self, key: int, serial: int) -> None:
+    def cancelled(self, key: int, serial: int) -> None:
         if session := self._sessions.get(key):
             session.cancelled(serial)
 
@@ -139,7 +144,7 @@ class WorkerClient:
         """The one place of release. It awaits nothing, so a cancelled task cannot skip it."""
         self._sessions[session.key] = session
         self._empty.clear()
-        self._pipe.send("reserve", session.key)
+        self._worker.reserve(session.key)
         try:
             yield
         finally:
@@ -148,20 +153,20 @@ class WorkerClient:
             if not self._sessions:
                 self._empty.set()
 
-    async def _call(self, name: str, *arguments: Any) -> Any:
+    async def _request(self, request: Message) -> Any:
         if self.failure:
             raise self.failure
         number = next(self._numbers)
-        answer = self._calls[number] = asyncio.Future()
-        self._pipe.send("call", number, name, *arguments)
+        answer = self._answers[number] = asyncio.Future()
+        self._worker.request(number, request)
         try:
             return await answer
         finally:
-            del self._calls[number]
+            del self._answers[number]
 
     async def _load(self) -> None:
         try:
-            self._model = await self._call("load", self.config)
+            self._model = await self._requests.load(self.config)
         except AntiphonError as error:
             self._fail(error)
         if self.state == "loading":
@@ -174,8 +179,8 @@ class WorkerClient:
     def _fail(self, error: AntiphonError) -> None:
         if self.state not in ("failed", "stopped"):
             self.state, self.failure = "failed", error
-            for number in self._calls:
-                self.on_answer(number, None, error)
+            for number in self._answers:
+                self.answer(number, None, error)
             for session in self._sessions.values():
                 session.abort(error)
             self.failed.set()

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,16 +12,51 @@ from numpy.typing import NDArray
 
 from antiphon.api.checks import check_text
 from antiphon.audio.intake import Intake
+from antiphon.audio.playback import Playout
 from antiphon.scheduler.errors import AntiphonError, Closed, QueueFull, Unsupported
 from antiphon.scheduler.events import Audio, Done, Event, Reason, ResponseEnd, Samples, SpeechBoundary, Text
 from antiphon.scheduler.inputs import Note
 from antiphon.scheduler.session import Kind
 from antiphon.server.metrics import Metrics
-from antiphon.server.worker.channel import WINDOW, Channel, ModelInfo, Refused
+from antiphon.server.worker.interface import (
+    WINDOW,
+    Message,
+    ModelInfo,
+    Refused,
+    SessionCommands,
+    ToWorker,
+    WorkerRequests,
+    stub,
+)
 
 QUICK_BYTES = 2**17  # of audio: more is resampled on a thread
 REPLAY_SECONDS = 10  # of input, kept for a session that is opened again with other settings
-PLAYER_SECONDS = 0.1  # the buffer of the player that underruns are counted for
+
+
+class _Replay:
+    """Sends a session's input, and keeps it, so that the session can be opened again with other settings."""
+
+    def __init__(self, send: Callable[[Message], None], rate: int) -> None:
+        self.kept: list[Message] | None = []  # None once it is too late to start afresh
+        self._send, self._rate, self._seconds = send, rate, 0.0
+
+    def send(self, message: Message) -> None:
+        self._send(message)
+        if self.kept is not None:
+            self.kept.append(message)
+            match message:
+                case "audio", (samples,):
+                    self._seconds += 0.001 + len(samples) / 4 / self._rate
+                case "text", (text,):
+                    self._seconds += len(text) / 1000
+                case _:
+                    self._seconds += 0.001
+            if self._seconds > REPLAY_SECONDS:
+                self.kept = None
+
+    def forget_answered(self) -> None:
+        if self.kept is not None:
+            self.kept, self._seconds = [], 0.0
 
 
 class RemoteSession:
@@ -34,8 +70,9 @@ class RemoteSession:
         key: int,
         kind: Kind,
         model: ModelInfo,
-        pipe: Channel,
-        call: Callable[..., Awaitable[Any]],
+        worker: ToWorker,
+        requests: WorkerRequests,
+        writable: asyncio.Event,
         metrics: Metrics,
     ) -> None:
         self.key, self.kind = key, kind
@@ -46,7 +83,11 @@ class RemoteSession:
         self.underruns = 0
         self.seed: int | None = None
         self.first_audio_seconds: float | None = None  # of its first response
-        self._model, self._pipe, self._call, self._metrics = model, pipe, call, metrics
+        self._model, self._worker, self._requests = model, worker, requests
+        self._writable, self._metrics = writable, metrics
+        self._replay = _Replay(partial(worker.command, key), model.input_rate)
+        self._input: SessionCommands = stub(self._replay.send)
+        self._control: SessionCommands = stub(partial(worker.command, key))  # what is never replayed
         self._intake = Intake(model.input_rate)
         self._events: deque[Event] = deque()
         self._arrived = asyncio.Event()
@@ -55,9 +96,7 @@ class RemoteSession:
         self._dropping = False  # between a cancel and the engine's word that it has taken effect
         self._read_seconds = 0.0  # of the present response
         self._asked_at: float | None = None
-        self._dry_at: float | None = None
-        self._replay: list[tuple[Any, ...]] | None = []  # None once it is too late to start afresh
-        self._replay_seconds = 0.0
+        self._playout = Playout()
         self._due = 0  # responses that were asked for and have not ended
 
     async def send_audio(self, data: NDArray[Any] | bytes, rate: int) -> None:
@@ -74,7 +113,7 @@ class RemoteSession:
         else:
             samples = self._intake.push(data, rate, self._check_length)
         self._put_audio(samples)
-        await self._pipe.writable.wait()
+        await self._writable.wait()
 
     def send_text(self, text: str) -> None:
         """A segment, which never ends a turn by itself."""
@@ -82,7 +121,7 @@ class RemoteSession:
         check_text("text", text, self._model.limits.input_characters)
         if self.kind is Kind.FRAME:
             raise Unsupported("this model only listens, and takes no text from the user")
-        self._mark("text", text)
+        self._after_audio().text(text)
         if self.kind is Kind.SPEECH and not self._read_seconds:
             self._asked_at = self._asked_at or time.monotonic()
 
@@ -90,29 +129,29 @@ class RemoteSession:
         """Does nothing if the model takes no such note. Without `flush`, it may overtake a few ms of audio."""
         self._check_open()
         if type(note) in self._model.notes:
-            (self._mark if flush else self._input)("note", note)
+            (self._after_audio() if flush else self._input).note(note)
 
     def commit(self) -> None:
         self._check_open()
-        self._mark("commit")
+        self._after_audio().commit()
         self._start_clock()
 
     def ask(self, tag: object) -> None:
         """A commit that always gets a response, which begins with `Asked(tag)`. Not for frame models."""
         self._check_open()
-        self._mark("ask", tag)
+        self._after_audio().ask(tag)
         self._due += 1
         self._start_clock()
 
     def finish(self) -> None:
         """The terminal sentinel."""
         if not self.finished:
-            self._mark("finish")
+            self._after_audio().finish()
             self.finished = True
 
     def reply(self, call_id: str, result: object) -> None:
         self._check_open()
-        self._do("reply", call_id, result)
+        self._control.reply(call_id, result)
 
     def cancel(self) -> None:
         """As the library's. What was on its way here is dropped too, and the model does not remember saying it."""
@@ -125,22 +164,23 @@ class RemoteSession:
         self._events = kept
         if self._dropping:
             self._cancels += 1
-            self._do("cancel", self.response, self._cancels)
+            self._control.cancel(self.response, self._cancels)
 
     def truncate(self, response: int, seconds: float) -> None:
         """Only this much of that response was played."""
-        self._do("truncate", response, seconds)
+        self._control.truncate(response, seconds)
 
     async def revise(self, **settings: Any) -> bool:
         """Gives it these settings in place of those it has. False if it is too late for its model to change them."""
         self._check_open()
         idle = self.kind is Kind.SPEECH and not self._due
         in_place = self._model.revises and settings.get("seed") == self.seed  # a seed belongs to the slot
-        if not (in_place or idle or (self._replay is not None and not self._due)):
+        if not (in_place or idle or (self._replay.kept is not None and not self._due)):
             return False
-        if in_time := await self._call("revise", self.key, settings, None if in_place else list(self._replay or ())):
+        replay = None if in_place else list(self._replay.kept or ())
+        if in_time := await self._requests.revise(self.key, settings, replay):
             self.seed = settings.get("seed")
-        return bool(in_time)
+        return in_time
 
     def abort(self, error: AntiphonError) -> None:
         """Ends it from this side, after what has already arrived."""
@@ -148,7 +188,7 @@ class RemoteSession:
         self.close()
 
     def close(self) -> None:
-        self._pipe.send("close", self.key)
+        self._worker.close(self.key)
 
     def __aiter__(self) -> Self:
         return self
@@ -165,11 +205,11 @@ class RemoteSession:
             case Audio():
                 self._time(len(event.samples) / event.rate)
                 if self.kind is not Kind.FRAME:
-                    self._replay = None
-                elif self._replay is not None:  # what it has answered is not answered again
-                    self._replay, self._replay_seconds = [], 0.0
+                    self._replay.kept = None
+                else:
+                    self._replay.forget_answered()
             case Text():
-                self._replay = None
+                self._replay.kept = None
             case Refused() if event.tag is not None:
                 self._due -= 1
             case SpeechBoundary(speaking=False):
@@ -177,13 +217,13 @@ class RemoteSession:
             case ResponseEnd():
                 self.response += 1
                 self._due = max(0, self._due - 1)
-                self._read_seconds, self._dry_at = 0.0, None
+                self._read_seconds, self._playout.dry_at = 0.0, None
                 self._asked_at = self._asked_at if self._due else None
                 if self.kind is not Kind.FRAME:
-                    self._replay = None
+                    self._replay.kept = None
         return event
 
-    # From the worker.
+    # Called by `WorkerClient`.
 
     def deliver(self, event: Event) -> None:
         if not self.done and self._keeps(event):
@@ -206,7 +246,7 @@ class RemoteSession:
     def _give_credit(self) -> None:
         self._owed += 1
         if self._owed >= WINDOW // 2:
-            self._do("credit", self._owed)
+            self._control.credit(self._owed)
             self._owed = 0
 
     def _start_clock(self) -> None:
@@ -215,17 +255,14 @@ class RemoteSession:
 
     def _time(self, seconds: float) -> None:
         now = time.monotonic()
-        if self._dry_at is None:
-            self._dry_at = now + PLAYER_SECONDS
-            if self._asked_at:
-                self.first_audio_seconds = self.first_audio_seconds or now - self._asked_at
-                self._metrics.first_audio.observe(now - self._asked_at)
-                self._asked_at = None
-        elif now > self._dry_at:
-            self._dry_at = now + PLAYER_SECONDS
+        if self._playout.dry_at is None and self._asked_at:
+            self.first_audio_seconds = self.first_audio_seconds or now - self._asked_at
+            self._metrics.first_audio.observe(now - self._asked_at)
+            self._asked_at = None
+        elif self._playout.ran_dry(now):
             self.underruns += 1
             self._metrics.underruns.inc()
-        self._dry_at += seconds
+        self._playout.add(now, seconds)
         self._read_seconds += seconds
         self.spoken_seconds += seconds
 
@@ -242,21 +279,9 @@ class RemoteSession:
             if self.kind is Kind.FRAME and not self.heard_seconds:
                 self._start_clock()
             self.heard_seconds += len(samples) / self._model.input_rate
-            self._replay_seconds += len(samples) / self._model.input_rate
-            self._input("audio", samples.tobytes())
+            self._input.audio(samples.tobytes())
 
-    def _mark(self, *message: Any) -> None:
-        """It follows all audio sent before it, so the resampler may keep none back."""
+    def _after_audio(self) -> SessionCommands:
+        """For input that must follow all the audio sent so far, of which the resampler may hold some back."""
         self._put_audio(self._intake.flush())
-        self._input(*message)
-
-    def _input(self, *message: Any) -> None:
-        self._do(*message)
-        if self._replay is not None:
-            self._replay.append(message)
-            self._replay_seconds += len(message[1]) / 1000 if message[0] == "text" else 0.001
-            if self._replay_seconds > REPLAY_SECONDS:
-                self._replay = None
-
-    def _do(self, *message: Any) -> None:
-        self._pipe.send("do", self.key, *message)
+        return self._input

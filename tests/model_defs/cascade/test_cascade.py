@@ -67,7 +67,7 @@ def test_whisper_logits_match_transformers(question):
     oracle = transformers.WhisperForConditionalGeneration.from_pretrained(SMALLEST["ear"])
     features = processor(window, sampling_rate=16_000, return_tensors="pt").input_features
     with listener(SMALLEST["ear"], "float32") as runtime, torch.inference_mode():
-        ours, slot = runtime._model.ear, torch.tensor([1])
+        ours, slot = runtime._backend.model.ear, torch.tensor([1])
         for kv in (ours._decoder.text, ours._decoder.audio):
             kv.table[1] = torch.arange(1, kv.session_pages + 1)
         mel = ours._mel(torch.from_numpy(window)[None])

@@ -28,7 +28,7 @@ HALF, SINGLE = torch.float16, torch.float32
 def _a_cards_precision_under_the_interpreter(monkeypatch):
     if CUDA:
         return
-    monkeypatch.setattr("antiphon.api.runtime.choose_precision", lambda name, _: Precision(name or "bfloat16"))
+    monkeypatch.setattr("antiphon.engine.devices.choose_precision", lambda name, _: Precision(name or "bfloat16"))
     monkeypatch.setattr(conv, "_block_in", lambda x: conv._block(x.shape[2], 256))
     monkeypatch.setitem(conv._convolve.columns, "BLOCK_STEPS", lambda s: (conv._block(s["total"], 2048),) * 2)
     monkeypatch.setitem(conv._convolve.columns, "BLOCK_OUT", lambda s: (conv._block(s["OUTPUTS"], 512),) * 2)

@@ -74,7 +74,7 @@ def test_easymagpie_steps_equal_the_whole_sequence_through_transformers_and_nemo
     folder, text = Path(REAL or write_checkpoint(tmp_path, variant)), "Hello there."
     with load("easymagpie", folder, sessions=1) as runtime, ending_at(70) as (drawn, logits):
         run(runtime, text)
-        voice = runtime._model.voices.get(None)
+        voice = runtime._backend.model.voices.get(None)
     c, rows = json.loads((folder / "config.json").read_text()), torch.cat(drawn).view(-1, 16)
     t = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
     backbone, local = their_backbone(c, t, "decoder."), their_local_transformer(c).eval()
@@ -200,7 +200,7 @@ def test_markdown_emoji_and_line_ends_are_not_spoken(tiny):
 
 
 def test_a_long_text_is_several_utterances_and_every_token_is_read(tiny):
-    text, fed, launch = "word " * 40 + "It ends here. " * 5 + "x" * 70, [], tiny._engine.runner.launch
+    text, fed, launch = "word " * 40 + "It ends here. " * 5 + "x" * 70, [], tiny._backend.engine.runner.launch
 
     def spy(stage, slots, inputs):
         fed.extend(row[0][0] for row in inputs if stage.name in ("talker", "talker.lead"))
@@ -208,10 +208,12 @@ def test_a_long_text_is_several_utterances_and_every_token_is_read(tiny):
             fed.extend(inputs[0][0][:, 0])
         return launch(stage, slots, inputs)
 
-    with mock.patch.object(tiny._engine.runner, "launch", spy):
+    with mock.patch.object(tiny._backend.engine.runner, "launch", spy):
         run(tiny, text)
     utterances = np.split(fed, np.flatnonzero(np.array(fed) == 257)[:-1])
-    said = [tiny._model._plain.decode([int(token) for token in tokens if 0 <= token < 256]) for tokens in utterances]
+    said = [
+        tiny._backend.model._plain.decode([int(token) for token in tokens if 0 <= token < 256]) for tokens in utterances
+    ]
     assert " ".join(said) == text
     assert [len(each) for each in said] == [129, 83, 55, 70]
 
@@ -224,7 +226,7 @@ def test_snapshots_equal_reading_the_prompt_with_more_voices_than_there_is_room_
         with load("easymagpie", sessions=1) as fresh, watching(fresh) as waves:
             assert_same(result, run(fresh, *script, **own))
         assert [stage.name for stage, _ in waves].count("talker.prefill") == 1 + 2  # the voice, and each opening
-    assert not any(tiny._model.parts.talker.lead.backbone.snapshots._busy.values())
+    assert not any(tiny._backend.model.parts.talker.lead.backbone.snapshots._busy.values())
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,6 @@ from minicpm_script import Script
 
 import antiphon
 from antiphon import Audio, ResponseEnd, Text
-from antiphon.model_defs.base.model import Options
 from antiphon.model_defs.minicpm_o import call, model, reply
 
 VOICE = sound(0.9, seed=3), 16_000
@@ -38,13 +37,13 @@ BEIJING = "中国的首都是北京。"
 @contextmanager
 def heard_by(runtime):
     """Yields a growing list of the seconds that the ear is given."""
-    heard, launch = [], runtime._engine.runner.launch
+    heard, launch = [], runtime._backend.engine.runner.launch
 
     def spy(stage, slots, inputs):
         heard.extend(row[0] for row in inputs if stage.name == "ear")
         return launch(stage, slots, inputs)
 
-    with mock.patch.object(runtime._engine.runner, "launch", spy):
+    with mock.patch.object(runtime._backend.engine.runner, "launch", spy):
         yield heard
 
 
@@ -59,7 +58,7 @@ def script(runtime):
     before, script = resources(runtime), Script(runtime)
     with mock.patch.object(script.thinker, "_choose", script.choose):
         yield script
-    runtime._engine.scheduler.lookahead = False
+    runtime._backend.engine.scheduler.lookahead = False
     assert resources(runtime) == before
 
 
@@ -68,7 +67,7 @@ def script(runtime):
 @pytest.mark.parametrize("voice", [{}, {"voice": VOICE}], ids=["no voice", "a voice"])
 @pytest.mark.parametrize("audio", [True, False], ids=["aloud", "text only"])
 def test_seeded_text_is_answered_over_silence_and_then_it_listens(runtime, script, lookahead, prefix, voice, audio):
-    runtime._engine.scheduler.lookahead = lookahead
+    runtime._backend.engine.scheduler.lookahead = lookahead
     script.answer("It is Paris, they say.", "tts_bos")
     script.answer("This would be speaking into silence.")
     with watching(runtime) as waves:
@@ -83,7 +82,7 @@ def test_seeded_text_is_answered_over_silence_and_then_it_listens(runtime, scrip
 @pytest.mark.parametrize("lookahead", [False, True])
 @pytest.mark.parametrize("blank", [None, " \n"])
 def test_without_a_seed_silence_is_never_answered(runtime, script, lookahead, blank):
-    runtime._engine.scheduler.lookahead = lookahead
+    runtime._backend.engine.scheduler.lookahead = lookahead
     script.answer("Nobody asked.")
     assert run(runtime, silence(3.5), text=blank).events == [ResponseEnd("empty"), antiphon.Done("complete")]
     assert script.listened == [True] * 4
@@ -132,7 +131,7 @@ def test_text_comes_whole_and_before_its_audio_and_no_code_is_lost(runtime, scri
     assert result.text == text
     assert isinstance(result.events[0], Text)
     codes = [stage.name for stage, _ in waves].count("talker")
-    assert codes == 25 * (len(script.units) - 1) + runtime._model.talker.config.drain_codes
+    assert codes == 25 * (len(script.units) - 1) + runtime._backend.model.talker.config.drain_codes
     assert len(result.audio) == (3 + codes) * 960  # a turn begins with three codes of silence
 
 
@@ -281,7 +280,7 @@ def test_a_live_model_hears_the_caller_while_it_speaks_and_may_yield(runtime, sc
 def test_a_voice_is_prepared_once_in_any_form_and_changes_the_speech(runtime, script, tmp_path):
     samples = sound(0.8, seed=11)
     soundfile.write(path := tmp_path / "me.wav", np.stack([samples] * 2, 1), 16_000, "FLOAT")
-    results, model = [], runtime._model
+    results, model = [], runtime._backend.model
     with mock.patch.object(model.codec, "voice", wraps=model.codec.voice) as prepare, watching(runtime) as waves:
         for voice in (path, str(path), (samples, 16_000), (samples, 44_100 // 2)):
             script.answer("Paris.")
@@ -355,8 +354,8 @@ def test_a_short_call_reserves_only_the_ears_and_the_talkers_pages_that_it_needs
     """Its talker has room for a long turn, and each unit is as long as it can be."""
     monkeypatch.setattr(model, "TINY", replace(model.TINY, talker=replace(model.TINY.talker, positions=1024)))
     with load("minicpm-o", reply_tokens=100) as runtime:
-        ear, talker = runtime._model.ear.kv, runtime._model.talker.kv
-        pages = runtime._model.plan(Options(max_seconds=3)).pages
+        ear, talker = runtime._backend.model.ear.kv, runtime._backend.model.talker.kv
+        pages = runtime._backend.plan(runtime._backend.settings(max_seconds=3)).pages
         assert (pages[ear.pool], ear.session_pages, pages[talker.pool], talker.session_pages) == (38, 91, 17, 64)
         with watching(runtime) as waves:
             short = run(runtime, "Which city?", max_seconds=3)
@@ -371,7 +370,7 @@ def test_an_ear_with_few_pages_starts_afresh_when_they_are_full(runtime, script)
 
 
 def test_calls_with_one_prompt_reserve_its_pages_once(runtime):
-    pool, prompt = runtime._model.thinker.kv.pool, {"instructions": "a" * 100, "audio": False}
+    pool, prompt = runtime._backend.model.thinker.kv.pool, {"instructions": "a" * 100, "audio": False}
     with runtime.open(**prompt):
         alone = pool.reserved
         with runtime.open(**prompt):

@@ -80,7 +80,7 @@ def recorded(owner, name, keep=lambda arguments, result: result[0].clone()):
 @contextmanager
 def units_of(runtime):
     """Yields a growing list of units: the embeddings heard, and each token with the logits that it came from."""
-    model, units = runtime._model, []
+    model, units = runtime._backend.model, []
 
     def note(arguments, result):
         (slot,), _, cues = arguments
@@ -112,7 +112,7 @@ def test_the_ear_matches_sglang_omni_past_the_floor_change_the_reset_and_two_sli
         state.finish_audio(history)
         mels.append(chunk.audio_features[0, :, -102:])
         expected.append(embeddings)
-    with units_of(runtime) as units, recorded(runtime._model.ear, "mel") as ours:
+    with units_of(runtime) as units, recorded(runtime._backend.model.ear, "mel") as ours:
         run(runtime, seconds.ravel(), audio=False, listen_first=42)
     assert_close("mel", (mel[:, 2:] for mel in ours[:42]), mels)
     assert_close("ear", (unit.heard for unit in units[:42]), expected)
@@ -123,7 +123,7 @@ def test_a_voices_embeddings_match_sglang_omni(runtime, their_ear):
     clip = sound(2.7)
     mel = WhisperFeatureExtractor()(clip, sampling_rate=16_000, return_tensors="pt").input_features[:, :, :270]
     expected = their_ear(audio_features=mel, audio_feature_lens=torch.tensor([270]))["audio_embeds"]
-    assert_close("voice", runtime._model.ear.whole(torch.from_numpy(np.append(clip, clip[:999]))), expected)
+    assert_close("voice", runtime._backend.model.ear.whole(torch.from_numpy(np.append(clip, clip[:999]))), expected)
 
 
 class Transcript:
@@ -153,7 +153,7 @@ def test_the_thinker_matches_transformers(runtime, checkpoint, voiced):
         voice = {"voice": (clip, 16_000)} if voiced else {}
         run(runtime, sound(2), text=QUESTION, instructions="Be brief.", audio=False, listen_first=1, **voice)
     before, after = theirs.texts("Be brief.", voiced, QUESTION)
-    rows, places = theirs.rows(before, *[runtime._model.ear.whole(torch.from_numpy(clip))] * voiced, after), []
+    rows, places = theirs.rows(before, *[runtime._backend.model.ear.whole(torch.from_numpy(clip))] * voiced, after), []
     for unit in units:
         places.append(range(len(rows) + 10, len(rows) + 10 + len(unit.tokens)))
         rows = theirs.rows(rows, theirs.unit(unit))
@@ -176,7 +176,7 @@ def test_a_slide_equals_a_context_that_never_held_the_dropped_units(tmp_path):
         watching(runtime) as waves,
         torch.inference_mode(),
     ):
-        lexicon = runtime._model.thinker.vocabulary.lexicon
+        lexicon = runtime._backend.model.thinker.vocabulary.lexicon
         lexicon.traits[lexicon.controls.turn_eos] |= int(Trait.BANNED)
         run(runtime, silence(20), COMMIT, QUESTION, audio=False)
     assert [stage.name for stage, _ in waves].count("thinker.slide") > 5
@@ -201,7 +201,7 @@ def test_a_slide_equals_a_context_that_never_held_the_dropped_units(tmp_path):
 
 @pytest.mark.parity
 def test_the_talker_matches_transformers_and_vllm_omnis_conditions_past_a_restart(runtime, checkpoint):
-    config, model = checkpoint.json("config.json"), runtime._model
+    config, model = checkpoint.json("config.json"), runtime._backend.model
     theirs = loaded(talker_of(config), checkpoint, "tts.")
     code = lifted("minicpmo_4_5_omni_tts", "_MiniCPMTTSProjector", "MiniCPMO45OmniTTSForConditionalGeneration")
     projector = code._MiniCPMTTSProjector(config["hidden_size"], config["tts_config"]["hidden_size"])

@@ -137,7 +137,7 @@ def test_max_seconds_reserves_less_and_never_too_little(runtime, seconds):
     ids=["short", "pinned", "long"],
 )
 def test_a_prompt_is_reserved_once_unless_the_window_will_drop_it(runtime, settings, shared):
-    pool = runtime._model.kv.pool
+    pool = runtime._backend.model.kv.pool
     with runtime.open(seed=0, **settings, **SHORT) as first:
         alone = pool.reserved
         with runtime.open(seed=0, **settings, **SHORT) as second:
@@ -172,13 +172,13 @@ def test_a_commit_pads_its_frame_and_ends_a_response(runtime):
 
 def test_a_live_caller_that_stalls_hears_the_model_finish(runtime, monkeypatch):
     words = iter(["One", " two", "", " three"])
-    monkeypatch.setattr(runtime._model.pieces, "decoder", lambda: lambda _: next(words, ""))
+    monkeypatch.setattr(runtime._backend.model.pieces, "decoder", lambda: lambda _: next(words, ""))
     monkeypatch.setattr("antiphon.model_defs.moshi.call.PAUSE_FRAMES", 3)
     with runtime.open(live=True, **SHORT) as session:
         send(session, [frames(1)])
         texts = "".join(read(session, Audio).text for _ in range(4 + 3))
         wait_until_idle(runtime)
-        assert not runtime._engine.scheduler._alarms
+        assert not runtime._backend.engine.scheduler._alarms
         session.send(None)
         assert (texts, len(read(session).audio)) == ("One two three", 0)
 
@@ -247,7 +247,7 @@ def test_voices_by_name_by_saved_file_and_by_recording(original, tmp_path):
 )
 def test_a_bad_saved_voice_is_named_and_runs_no_code(runtime, tmp_path, monkeypatch, data, cause):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(runtime._model.voices, "_width", 256)
+    monkeypatch.setattr(runtime._backend.model.voices, "_width", 256)
     (tmp_path / "bad.pt").write_bytes(data)
     with pytest.raises(antiphon.InvalidInput, match=cause):
         runtime.open(voice="bad.pt")

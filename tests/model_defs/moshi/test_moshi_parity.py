@@ -68,7 +68,7 @@ def legible(text):
 @contextmanager
 def ticks_of(runtime):
     """Yields a growing list of each tick's text token and eight codes."""
-    tick, rows = runtime._model.tick, []
+    tick, rows = runtime._backend.model.tick, []
     forward = tick.forward
 
     def spy(*inputs):
@@ -177,7 +177,7 @@ def test_the_prompts_table_is_sglang_omnis(voice_frames, persona):
 
 def test_a_packaged_voice_equals_its_codes(personaplex):
     with load("personaplex", personaplex) as runtime:
-        voices = runtime._model.voices
+        voices = runtime._backend.model.voices
         packaged = run(runtime, sound(1), voice="VARM0")
         with mock.patch.object(voices, "get", return_value=voices._of_codes("codes", voice_codes("VARM0").numpy())):
             assert_same(packaged, run(runtime, sound(1)))

@@ -79,7 +79,7 @@ def recorded(owner, name):
 def test_voicechats_ticks_equal_the_whole_sequence_through_transformers_and_nvidias_codec(folder):
     checkpoint = Checkpoint(REAL or str(folder))
     with load("voicechat", checkpoint.source, sessions=1, prefill_tokens=7) as runtime:
-        parts = runtime._model.parts
+        parts = runtime._backend.model.parts
         run(runtime, sound(0.1), instructions="Be brief, and be kind.")  # so that the next starts from a snapshot
         with (
             recorded(parts.tick, "perception") as heard,
@@ -127,9 +127,9 @@ def runtime():
 @pytest.fixture
 def script(runtime):
     """Its `text` and `function` are the tokens to come, then PAD. `fed` is what the function channel is given."""
-    tick, before = runtime._model.parts.tick, resources(runtime)
+    tick, before = runtime._backend.model.parts.tick, resources(runtime)
     script = mock.Mock(text=deque(), function=deque(), fed=[], backbone=tick.thinker.backbone)
-    script.encode = lambda text: runtime._model.parts.plain.encode(text).ids
+    script.encode = lambda text: runtime._backend.model.parts.plain.encode(text).ids
     script.write = lambda text: script.function.extend([START, *script.encode(text), PAD, END])
 
     def think(slots, heard, last, position):
@@ -143,7 +143,7 @@ def script(runtime):
 
 
 def forced_text(runtime, script):
-    return runtime._model.parts.tokenizer.decode(script.fed)
+    return runtime._backend.model.parts.tokenizer.decode(script.fed)
 
 
 def test_a_tool_call_and_its_reply_while_audio_flows(runtime, script):

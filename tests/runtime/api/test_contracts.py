@@ -328,7 +328,7 @@ def test_12_blank_text_is_no_content(cascade, blank):
 
 def test_14_a_discarded_lookahead_changes_nothing():
     with load("cascade", sessions=1) as runtime:
-        memory, discarded = runtime._engine.memory, []
+        memory, discarded = runtime._backend.engine.memory, []
 
         def snapshot():
             return [state.values[1:].clone() for state in memory.states] + [
@@ -343,7 +343,7 @@ def test_14_a_discarded_lookahead_changes_nothing():
             if discarded and isinstance(discarded[-1][1], list):
                 discarded[-1][1] = all(map(torch.equal, discarded[-1][1], snapshot()))
 
-        runtime._engine.scheduler.lookahead = True
+        runtime._backend.engine.scheduler.lookahead = True
         with watching(runtime, before, after):
             run(runtime, sound(1), audio=False)
     assert {tuple(entry) for entry in discarded} == {("ear", True), ("thinker", True)}
@@ -453,7 +453,7 @@ def test_20_max_seconds_reserves_less_and_ends_there(cascade, piper):
 
 def test_21_a_model_that_never_stops_ends_at_its_cap_and_says_so():
     with load("cascade", reply_tokens=5) as runtime, watching(runtime) as waves:
-        thinker = runtime._model.thinker
+        thinker = runtime._backend.model.thinker
         thinker._sampler.banned = thinker._sampler._stops
         result = run(runtime, "Hello")
     assert (result.ends, result.done.reason) == (["capped"], "capped")
@@ -532,7 +532,7 @@ def test_24_an_exception_in_one_session_ends_it_alone(piper, monkeypatch):
 def test_an_engine_that_dies_tells_every_session(monkeypatch):
     with load("piper") as runtime:
         idle = runtime.open()
-        monkeypatch.setattr(runtime._engine.memory, "follow", lambda fresh: 1 / 0)
+        monkeypatch.setattr(runtime._backend.engine.memory, "follow", lambda fresh: 1 / 0)
         for session in (runtime.open(text="Hello there. "), idle):
             assert "engine has stopped" in str(read(session).done.error)
         with pytest.raises(antiphon.Closed):
@@ -550,7 +550,7 @@ def test_one_session_more_than_capacity_is_refused_and_the_others_go_on():
 
 
 def test_a_thousand_callers_vanish_at_every_stage_and_leave_nothing(cascade):
-    stages = [stage.name for stage in cascade._model.stages[:8]]
+    stages = [stage.name for stage in cascade._backend.model.stages[:8]]
     before, threads, resident = resources(cascade), threading.active_count(), []
     for number in range(1000):
         name = stages[number % len(stages)]
@@ -570,13 +570,13 @@ def test_a_thousand_callers_vanish_at_every_stage_and_leave_nothing(cascade):
             resident.append(psutil.Process().memory_info().rss)
     wait_for(lambda: threading.active_count() <= threads)
     assert resources(cascade) == before
-    assert not cascade._engine._on_finish
+    assert not cascade._backend.engine._on_finish
     assert resident[1] - resident[0] < 16 * 2**20
 
 
 def test_a_dropped_runtime_stops_its_thread():
     runtime = load("piper")
-    thread = runtime._engine._thread
+    thread = runtime._backend.engine._thread
     del runtime
     gc.collect()
     thread.join(PATIENCE)
@@ -697,13 +697,15 @@ def test_empty_requests_cannot_grow_the_queue_for_ever():
 def test_a_closed_runtime_frees_its_model_without_the_cycle_collector():
     """Another runtime may have frozen the collector."""
     runtime = load("cascade")
-    runtime._engine.runner = Runner(torch.device("cpu"), rerun)
+    runtime._backend.engine.runner = Runner(torch.device("cpu"), rerun)
     gc.disable()
     try:
         run(runtime, sound(1))
-        steps = [step for step in gc.get_objects() if type(step) is _Step and step._stage in runtime._model.stages]
-        assert len(steps) <= len(runtime._engine.runner.graphs) + 1  # eager ones are gone too
-        tensors = [weakref.ref(cache.pages) for cache in runtime._engine.memory.caches]
+        steps = [
+            step for step in gc.get_objects() if type(step) is _Step and step._stage in runtime._backend.model.stages
+        ]
+        assert len(steps) <= len(runtime._backend.engine.runner.graphs) + 1  # eager ones are gone too
+        tensors = [weakref.ref(cache.pages) for cache in runtime._backend.engine.memory.caches]
         runtime.close()
         del runtime, steps
         assert [tensor() for tensor in tensors] == [None] * 3
@@ -753,7 +755,7 @@ def test_the_bytes_of_a_file_are_not_taken_for_pcm(cascade, container):
 
 @pytest.mark.parametrize("spoil", [lambda audio: audio.bfloat16(), lambda audio: audio[:0], lambda audio: audio.sum()])
 def test_an_output_that_cannot_be_read_ends_only_its_own_batch(piper, monkeypatch, spoil):
-    vocoder = piper._model.voices.get(None).vocoder
+    vocoder = piper._backend.model.voices.get(None).vocoder
     with piper.open(seed=0) as bystander:
         with monkeypatch.context() as patch:
             patch.setattr(vocoder, "forward", lambda *inputs, forward=vocoder.forward: spoil(forward(*inputs)))

@@ -52,7 +52,7 @@ def test_a_recording_with_no_speech(capsys):
 def test_a_file_longer_than_the_queue_is_fed_as_room_appears(capsys, monkeypatch):
     soundfile.write("long.wav", np.concatenate([silence(100), sound(1)]), 16_000)
     monkeypatch.setattr(
-        "antiphon.api.runtime.Limits.__init__.__kwdefaults__",
+        "antiphon.Limits.__init__.__kwdefaults__",
         {**antiphon.Limits.__init__.__kwdefaults__, "input_seconds": 11.0},
     )
     assert report(capsys, "talk", "long.wav", *TINY)["heard"]

@@ -40,10 +40,10 @@ def test_every_wave_has_a_graph_and_no_row_is_empty_or_outgrows_the_context(data
 def test_different_prompts_in_one_graph_equal_eager_prefill(model):
     callers = [([np.zeros(2000, np.float32)], {"instructions": "Be so" + " kind" * n}) for n in range(4)]
     with load(model, sessions=4) as eager, load(model, sessions=4) as graphed:
-        graphed._engine.runner = Runner(torch.device("cpu"), rerun)
+        graphed._backend.engine.runner = Runner(torch.device("cpu"), rerun)
         with watching(graphed) as waves:
             results = run_together(graphed, callers)
         assert max(len(slots) for stage, slots in waves if stage.prefill) > 1
-        assert any(shape.stage.prefill for shape in graphed._engine.runner.graphs)
+        assert any(shape.stage.prefill for shape in graphed._backend.engine.runner.graphs)
         for result, expected in zip(results, run_together(eager, callers), strict=True):
             assert_same(result, expected)

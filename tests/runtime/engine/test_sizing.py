@@ -6,8 +6,8 @@ import torch
 from antiphon.engine.devices import WORKING_BYTES
 from antiphon.engine.sizing import MOST_SESSIONS, WHOLE_CALLS, held_storages, sessions_that_fit, short_call
 from antiphon.model_defs.base.memory import Memory, PagedKV
-from antiphon.model_defs.base.model import Options, Precision, Setup
-from antiphon.model_defs.registry import MODELS
+from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.registry import find_model
 from antiphon.scheduler.errors import AtCapacity
 from antiphon.scheduler.limits import Limits
 
@@ -17,7 +17,7 @@ META = torch.device("meta")
 
 
 def slots(model, free, kv_cache="fp8", weights=None):
-    return sessions_that_fit(MODELS[model], weights, Precision.BFLOAT16, Limits(), kv_cache, free)
+    return sessions_that_fit(find_model(model), weights, Precision.BFLOAT16, Limits(), kv_cache, free)
 
 
 def held(owner):
@@ -35,12 +35,15 @@ def held(owner):
 def test_an_h100_in_fp8_has_room_for_the_targets_with_no_limit_given(model, seconds, short, whole):
     sessions = slots(model, H100)
     memory = Memory(sessions, META, kv_cache="fp8")
-    loaded = MODELS[model](Setup("random", Precision.BFLOAT16, Limits(sessions=sessions), memory))
+    loaded = find_model(model)(Setup("random", Precision.BFLOAT16, Limits(sessions=sessions), memory))
     memory.allocate_pages(H100 - held(loaded), short_call(loaded))
     assert 0.99 * H100 < held(loaded) <= H100
 
     def calls(seconds):
-        return min(sessions, *(pool.size // n for pool, n in loaded.plan(Options(max_seconds=seconds)).pages.items()))
+        return min(
+            sessions,
+            *(pool.size // n for pool, n in loaded.plan(loaded.settings_type(max_seconds=seconds)).pages.items()),
+        )
 
     print(sessions, calls(seconds), calls(None))
     assert calls(seconds) >= short
@@ -74,4 +77,4 @@ def test_a_cache_that_short_calls_fill_is_served_first_unless_no_full_context_wo
 
 def test_a_context_that_fits_only_once_still_leaves_slots_for_short_calls():
     limits = Limits(context_tokens=100_000)
-    assert sessions_that_fit(MODELS["voicechat"], None, Precision.BFLOAT16, limits, None, H100) > WHOLE_CALLS
+    assert sessions_that_fit(find_model("voicechat"), None, Precision.BFLOAT16, limits, None, H100) > WHOLE_CALLS

@@ -26,14 +26,14 @@ def stale(forward):
 
 
 @torch.inference_mode()
-def start(runtime, capture=rerun):
-    prepare(Runner(CPU, capture), runtime._model.stages, runtime._engine.memory, nullcontext())
+def start(runtime, capture=rerun, check=True):
+    prepare(Runner(CPU, capture), runtime._backend.model.stages, runtime._backend.engine.memory, nullcontext(), check)
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_it_passes_and_leaves_no_trace_and_names_every_graph_that_does_nothing(model):
     with load(model, sessions=1) as runtime, torch.inference_mode():
-        memory, stages = runtime._engine.memory, runtime._model.stages
+        memory, stages = runtime._backend.engine.memory, runtime._backend.model.stages
 
         def state():
             return [s.values[1:].clone() for s in memory.states] + [c.pages[:, :, 1:].clone() for c in memory.caches]
@@ -47,7 +47,7 @@ def test_it_passes_and_leaves_no_trace_and_names_every_graph_that_does_nothing(m
         assert all(any(f"stage {stage.name}," in line for line in found) for stage in stages if stage.graphed)
 
 
-def test_one_wrong_graph_stops_the_start_by_name_unless_the_check_is_off(monkeypatch):
+def test_one_wrong_graph_stops_the_start_by_name_unless_the_check_is_off():
     def capture(forward):
         step = forward.__self__
         return (stale if len(step.inputs.views(step.inbox)[0]) == 2 else rerun)(forward)
@@ -55,8 +55,7 @@ def test_one_wrong_graph_stops_the_start_by_name_unless_the_check_is_off(monkeyp
     with load("moshi", sessions=3) as runtime:
         with pytest.raises(antiphon.ModelError, match=r"failed: the graph of the stage tick, for 2 rows[^;]*$"):
             start(runtime, capture)
-        monkeypatch.setenv("ANTIPHON_UNCHECKED", "1")
-        start(runtime, capture)
+        start(runtime, capture, check=False)
 
 
 def test_a_session_is_the_same_after_it():
@@ -99,7 +98,7 @@ def test_a_kernel_that_is_wrong_only_once_its_slot_has_a_history_is_named(monkey
     with load("moshi", sessions=1) as runtime, torch.inference_mode():
         monkeypatch.setattr(ring, "use_triton", lambda _: True)
         monkeypatch.setattr(ring, "_attend_ring", Launch(forgetful))
-        (found,) = check_kernels(runtime._model.stages, runtime._engine.memory)
+        (found,) = check_kernels(runtime._backend.model.stages, runtime._backend.engine.memory)
     assert found.startswith("the kernel ring_attention, in the stage tick")
 
 
@@ -113,7 +112,7 @@ def test_the_check_samples(model, monkeypatch):
 
     with load(model, sessions=1) as runtime, torch.inference_mode():
         monkeypatch.setattr(sampling, "sample_reference", noting)
-        check_kernels(runtime._model.stages, runtime._engine.memory)
+        check_kernels(runtime._backend.model.stages, runtime._backend.engine.memory)
     assert max(temperatures) > 0
 
 
@@ -138,7 +137,7 @@ def test_attention_that_is_wrong_only_past_the_first_page_is_named_with_its_back
     with load("moshi", sessions=1) as runtime, torch.inference_mode():
         monkeypatch.setattr(attention, "use_triton", lambda _: True)
         monkeypatch.setattr(attention, "unified_attention", lambda: first_page_only)
-        (found,) = check_kernels(runtime._model.stages, runtime._engine.memory)
+        (found,) = check_kernels(runtime._backend.model.stages, runtime._backend.engine.memory)
     assert found.startswith("the kernel paged_attention (vllm triton), in the stage tick")
 
 

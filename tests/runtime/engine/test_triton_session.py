@@ -24,25 +24,25 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def cascade(device):
     with load("cascade", device=device, sessions=2, reply_tokens=8, context_tokens=128) as runtime:
-        runtime._engine.scheduler.lookahead = True
+        runtime._backend.engine.scheduler.lookahead = True
         settings = {"instructions": "Be brief, and be kind.", "temperature": 0.8, "repetition_penalty": 1.2}
-        thinker = runtime._model.thinker  # only letters, or so short a reply of noise may have nothing to speak
+        thinker = runtime._backend.model.thinker  # only letters, or so short a reply of noise may have nothing to speak
         letters = [thinker.format.tokenizer.token_to_id(letter) for letter in string.ascii_letters]
         with torch.inference_mode():
             thinker._sampler.banned = ~token_mask(thinker.format.tokenizer.get_vocab_size(), letters, device)
         if device == "cuda":  # its graphs were captured without that mask
-            runtime._engine.runner = Runner(runtime._engine.memory.device, cuda_capture())
+            runtime._backend.engine.runner = Runner(runtime._backend.engine.memory.device, cuda_capture())
         return run_together(runtime, [([sound(0.5)], settings), (["Hi"], settings | {"seed": 1})])
 
 
 def minicpm_o(device):
     with ExitStack() as stack:
         runtime = stack.enter_context(load("minicpm-o", device=device, sessions=2, reply_tokens=5, context_tokens=144))
-        runtime._engine.scheduler.lookahead = True
+        runtime._backend.engine.scheduler.lookahead = True
         if DEVICE == "cpu":  # the interpreter takes minutes over a second of speech. The codec has tests of its own
             stack.enter_context(mock.patch("antiphon.model_defs.minicpm_o.reply.Utterance", Codes))
             stack.enter_context(mock.patch("antiphon.model_defs.minicpm_o.talker.UNIT_CODES", 2))
-            runtime._model.talker.config = replace(runtime._model.talker.config, drain_codes=2)
+            runtime._backend.model.talker.config = replace(runtime._backend.model.talker.config, drain_codes=2)
         callers = [([sound(0.5), "Hi"], {"instructions": "Hi"}), (["Ho"], {"instructions": "Hi", "audio": False})]
         return run_together(runtime, callers)
 

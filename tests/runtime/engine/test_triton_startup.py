@@ -29,10 +29,10 @@ def test_every_kernel_equals_its_reference_after_tuning(model, monkeypatch, tmp_
         return 1e30 * 0.9 ** next(ticks)
 
     with load(model, sessions=1, context_tokens=128) as runtime, torch.inference_mode():
-        memory = runtime._engine.memory
+        memory = runtime._backend.engine.memory
         runner = Runner(memory.device, None)
         monkeypatch.setattr(runner, "warm_up", lambda *_: None)
-        prepare(runner, runtime._model.stages, memory, tuning.tuning("interpreter", each_is_faster))
+        prepare(runner, runtime._backend.model.stages, memory, tuning.tuning("interpreter", each_is_faster))
     assert (tmp_path / "antiphon" / "tuning.json").exists()
 
 
@@ -45,6 +45,6 @@ def test_every_kernel_equals_its_reference_in_a_cards_precisions(model, precisio
     if torch.cuda.is_available():
         load(model, precision=precision, device="cuda", kv_cache=kv_cache, sessions=2, context_tokens=128).close()
         return
-    monkeypatch.setattr("antiphon.api.runtime.choose_precision", lambda *_: Precision(precision))
+    monkeypatch.setattr("antiphon.engine.devices.choose_precision", lambda *_: Precision(precision))
     with load(model, kv_cache=kv_cache, sessions=1, context_tokens=128) as runtime, torch.inference_mode():
-        assert not check_kernels(runtime._model.stages, runtime._engine.memory)
+        assert not check_kernels(runtime._backend.model.stages, runtime._backend.engine.memory)

@@ -18,7 +18,6 @@ from websockets.exceptions import InvalidStatus
 from antiphon.scheduler.errors import InvalidInput
 from antiphon.server.app import make_app
 from antiphon.server.config import Config, ServerLimits
-from antiphon.server.protocols.realtime.duplex import Duplex
 from antiphon.server.transport.json_fields import parse
 from antiphon.server.worker.client import WorkerClient
 

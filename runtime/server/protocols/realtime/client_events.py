@@ -3,28 +3,23 @@
 import json
 from collections import deque
 from contextlib import suppress
-from dataclasses import replace
-from itertools import count
 from typing import ClassVar
 
-from antiphon.model_defs.base.notes import Aside, EndSpeech, Listen, Said
-from antiphon.scheduler.errors import AntiphonError, Closed, InvalidInput, QueueFull, Unsupported
+from antiphon.model_defs.base.notes import EndSpeech
+from antiphon.scheduler.errors import AntiphonError, Closed, InvalidInput, QueueFull
 from antiphon.scheduler.events import Reason
-from antiphon.scheduler.session import Kind
 from antiphon.server.config import ServerLimits
-from antiphon.server.protocols.realtime.items import KEPT_ITEMS, new_item
+from antiphon.server.errors import Idle, ProtocolError, TooFast
+from antiphon.server.protocols.realtime.items import KEPT_ITEMS, message_text, new_item
+from antiphon.server.protocols.realtime.model_input import MODEL_INPUTS
 from antiphon.server.protocols.realtime.outbox import BetaOutbox, Json, new_id
-from antiphon.server.protocols.realtime.pcm import Decoder
-from antiphon.server.protocols.realtime.reply import Reply, ResponseOptions
+from antiphon.server.protocols.realtime.reply import Reply
 from antiphon.server.protocols.realtime.server_events import ServerEvents
 from antiphon.server.protocols.realtime.settings import Settings
 from antiphon.server.tasks import until_first
-from antiphon.server.transport.errors import Idle, ProtocolError, TooFast
 from antiphon.server.transport.json_fields import JsonFields, parse
 from antiphon.server.transport.sockets import as_json
 
-GREETING = "Hello."  # stands in for the user when a client asks the model to speak first
-MOST_REQUESTED = 256
 ID_CHARACTERS = 256
 METADATA_CHARACTERS = 2**14
 
@@ -47,13 +42,9 @@ class ClientEvents:
         self.out, self.outbox, self.session = out, out.outbox, out.session
         self.model = out.settings.model
         self.closed = False
-        self._applied = out.settings  # what the engine has. It differs while one response has settings of its own
-        self._decoder = Decoder()
+        self._input = MODEL_INPUTS[self.model.kind](out)
         self._buffer = bytearray()  # manual turns: the audio since the last commit
-        self._script: list[str] = []  # speech models: the text since the last response
-        self._unanswered = False  # the user has added something since the last response was asked for
         self._past_calls: deque[str] = deque(maxlen=KEPT_ITEMS)  # history, as a client replays it on a reconnect
-        self._tags = count()
 
     @property
     def settings(self) -> Settings:
@@ -93,7 +84,7 @@ class ClientEvents:
     async def on_input_audio_buffer_append(self, event: JsonFields) -> None:
         data = event.required("audio", event.binary("audio"))
         if not self.settings.manual:
-            await self._hear(data)
+            await self._input.hear(data)
         elif self.settings.input.seconds(len(self._buffer) + len(data)) > (most := self.model.limits.input_seconds):
             raise QueueFull(f"the input buffer holds at most {most:g} s (limit: input_seconds)")
         else:
@@ -101,12 +92,8 @@ class ClientEvents:
 
     async def on_input_audio_buffer_commit(self, event: JsonFields) -> None:
         settings = self.settings
-        if self.model.kind is Kind.SPEECH or (settings.manual and not self._buffer):
-            raise ProtocolError("input_audio_buffer_commit_empty", "the input buffer holds no audio")
         data, self._buffer = bytes(self._buffer), bytearray()
-        await self._hear_turn(data)
-        if self.model.kind is Kind.FRAME:
-            self.session.commit()
+        await self._input.commit(data)
         if settings.manual or not settings.detects:  # or else the model reports the end of the speech itself
             self.out.commit_item(new_id("item"), transcribed=settings.detects)
 
@@ -158,43 +145,11 @@ class ClientEvents:
         self.outbox.emit("conversation.item.retrieved", item=item)
 
     async def on_response_create(self, event: JsonFields) -> None:
-        given, out = event.object("response"), self.out
+        given = event.object("response")
         metadata = given.object("metadata").values or None
         if len(as_json(metadata)) > METADATA_CHARACTERS:
             raise InvalidInput(f"response.metadata may have at most {METADATA_CHARACTERS:,} characters")
-        if self.model.kind is Kind.FRAME:  # it is always responding, so the rest goes out under the new name
-            out.end(Reason.COMPLETE)
-            out.begin(ResponseOptions(self.settings, metadata))
-            return
-        if len(out.requested) >= MOST_REQUESTED:
-            raise QueueFull(f"{MOST_REQUESTED} responses are already waiting")
-        aside = given.choice("conversation", ("auto", "none")) == "none"
-        text = " ".join(filter(None, (self._words(item) for item in given.objects("input"))))
-        settings, note = await self.settings.updated(given), None
-        reads_script = self.model.kind is Kind.SPEECH and not text
-        if self.model.kind is Kind.SPEECH:
-            text = text or " ".join(self._script)
-        elif aside:
-            if Aside not in self.model.notes or not settings.audio or not text:
-                raise Unsupported(
-                    "a response outside the conversation can only read its input aloud, with cascade's voice"
-                )
-            note, text, settings = Aside(text), "", replace(settings, instructions=self.settings.instructions)
-        elif not text and not self._unanswered:  # the model answers a user, so something must stand in for one
-            text = (given.text("instructions") or "").removeprefix(self.settings.instructions or "").strip()
-            text, settings = (
-                text or GREETING * (not out.items.known),
-                replace(settings, instructions=self.settings.instructions),
-            )
-        if not await self._apply(settings) and self.model.kind is Kind.SPEECH:
-            raise Unsupported("this model's settings cannot change until the response before this one is done")
-        self._ask(ResponseOptions(replace(self._applied, output=settings.output), metadata, aside), text, note)
-        if reads_script:  # only now, so that a refused request can be tried again
-            self._script = []
-        if self.model.revises:
-            await self._apply(self.settings)
-        elif self.model.kind is Kind.TURN:  # what it began with holds for the rest of the call
-            out.settings = replace(self._applied, **self.settings.of_the_wire())
+        await self._input.respond(given, metadata)
 
     async def on_response_cancel(self, event: JsonFields) -> None:
         out, named = self.out, event.text("response_id", ID_CHARACTERS)
@@ -207,80 +162,26 @@ class ClientEvents:
         return await self.settings.updated(session)
 
     async def _change(self, wanted: Settings) -> None:
-        """When it is too late for the model to change, only what concerns the wire does."""
-        if not await self._apply(wanted):
-            wanted = replace(self.settings, input=wanted.input, output=wanted.output, detection=wanted.detection)
-            if self.model.revises:  # only the seed was too late
-                await self._apply(wanted)
-        self.out.settings = wanted
+        await self._input.change(wanted)
         if self._buffer and not wanted.manual:
             data, self._buffer = bytes(self._buffer), bytearray()
-            await self._hear(data)
-
-    async def _apply(self, wanted: Settings) -> bool:
-        if applied := wanted.same_options(self._applied) or await self.session.revise(**wanted.options()):
-            self._applied = wanted
-        return applied
-
-    async def _hear(self, data: bytes) -> None:
-        encoding, rate = self.settings.input
-        await self.session.send_audio(self._decoder.decode(data, encoding), rate)
-
-    async def _hear_turn(self, data: bytes) -> None:
-        """The rest of a turn, which is not to be answered until the client asks."""
-        if data:
-            self.session.note(Listen(self.settings.input.seconds(len(data))))
-            await self._hear(data)
-        self.session.note(EndSpeech())
-        self._unanswered = True
+            await self._input.hear(data)
 
     async def _take_message(self, item_id: str, given: JsonFields) -> Json:
-        role, text = given.required("role", given.choice("role", ("user", "assistant", "system"))), self._words(given)
+        role = given.required("role", given.choice("role", ("user", "assistant", "system")))
+        text = message_text(given, self.model.limits.input_characters)
         content: list[Json] = [{"type": "output_text" if role == "assistant" else "input_text", "text": text}]
         item = new_item(item_id, role=role, content=content)
         if role == "system":
             joined = f"{self.report()['instructions'] or ''}\n\n{text}".strip()
             await self._change(await self.settings.updated(JsonFields({"instructions": joined})))
         elif role == "assistant":
-            self.session.note(Said(text))
-            self._unanswered = False
-        elif self.model.kind is Kind.SPEECH and text:
-            # Spaces will join them.
-            if sum(map(len, self._script)) + len(self._script) + len(text) > (
-                most := self.model.limits.input_characters
-            ):
-                raise QueueFull(f"at most {most:,} characters may wait for a response (limit: input_characters)")
-            self._script.append(text)
-        else:
-            audio = b"".join(part.binary("audio") or b"" for part in given.objects("content"))
-            if text and self.model.kind is not Kind.FRAME:  # agents send their context to any model
-                self.session.send_text(" " * self._unanswered + text)
-                self._unanswered = True
-            if audio:
-                await self._hear_turn(audio)
-                item["content"] = [*content * bool(text), {"type": "input_audio", "transcript": None}]
-                if self.settings.manual and self.settings.detects:
-                    self.out.untranscribed.append(item)
+            self._input.add_reply(text)
+        elif await self._input.add_message(text, b"".join(p.binary("audio") or b"" for p in given.objects("content"))):
+            item["content"] = [*(content if text else []), {"type": "input_audio", "transcript": None}]
+            if self.settings.manual and self.settings.detects:
+                self.out.untranscribed.append(item)
         return item
-
-    def _words(self, item: JsonFields) -> str:
-        words = []
-        for part in item.objects("content"):
-            if "image" in (part.text("type") or ""):
-                raise Unsupported("pictures are not supported: send audio or text")
-            words.append(part.text("text") or (not part.values.get("audio") and part.text("transcript")) or "")
-        return (
-            JsonFields({"text": " ".join(filter(None, words))}).text("text", self.model.limits.input_characters) or ""
-        )
-
-    def _ask(self, options: ResponseOptions, text: str, note: Aside | None) -> None:
-        if note:
-            self.session.note(note)
-        elif text:
-            self.session.send_text(text)
-        self.session.ask(tag := next(self._tags))
-        self.out.requested[tag] = options
-        self._unanswered &= options.aside
 
     def _cancel(self) -> None:
         self.session.cancel()

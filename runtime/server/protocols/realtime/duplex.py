@@ -6,16 +6,15 @@ from typing import ClassVar
 from antiphon.model_defs.base.notes import Listen
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Event, Listened, Reason
-from antiphon.scheduler.session import Kind
+from antiphon.server.errors import ProtocolError
 from antiphon.server.protocols.realtime.client_events import ID_CHARACTERS, ClientEvents
 from antiphon.server.protocols.realtime.outbox import Journal, Json
 from antiphon.server.protocols.realtime.pcm import Format
 from antiphon.server.protocols.realtime.reply import Reply
 from antiphon.server.protocols.realtime.server_events import ServerEvents
 from antiphon.server.protocols.realtime.settings import Settings, read_format, read_rate
-from antiphon.server.transport.errors import ProtocolError
 from antiphon.server.transport.json_fields import JsonFields
-from antiphon.server.worker.channel import ModelInfo
+from antiphon.server.worker.interface import ModelInfo
 
 
 def default_settings(model: ModelInfo) -> Settings:
@@ -105,9 +104,8 @@ class DuplexClientEvents(ClientEvents):
     async def on_input_audio_buffer_commit(self, event: JsonFields) -> None:
         respond = event.flag("response_create")
         await super().on_input_audio_buffer_commit(event)
-        if self.model.kind is Kind.TURN and (not self.settings.manual if respond is None else respond):
-            self.session.commit()
-            self._unanswered = False
+        if not self.settings.manual if respond is None else respond:
+            self._input.end_turn()
 
     async def on_playback_ack(self, event: JsonFields) -> None:
         played_ms = event.required("played_ms", event.number("played_ms"))

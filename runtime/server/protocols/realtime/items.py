@@ -1,6 +1,9 @@
 """The conversation as the client sees it: a list of items."""
 
+from antiphon.api.checks import check_text
+from antiphon.scheduler.errors import Unsupported
 from antiphon.server.protocols.realtime.outbox import Json, Outbox
+from antiphon.server.transport.json_fields import JsonFields
 
 KEPT_ITEMS = 256
 
@@ -33,3 +36,14 @@ class Items:
 
 def new_item(item_id: str, kind: str = "message", status: str = "completed", **fields: object) -> Json:
     return {"id": item_id, "object": "realtime.item", "type": kind, "status": status, **fields}
+
+
+def message_text(item: JsonFields, most_characters: int) -> str:
+    """The words of a message's parts: their text, or the transcript of a part whose audio is left out."""
+    words = []
+    for part in item.objects("content"):
+        if "image" in (part.text("type") or ""):
+            raise Unsupported("pictures are not supported: send audio or text")
+        words.append(part.text("text") or (not part.values.get("audio") and part.text("transcript")) or "")
+    check_text("text", text := " ".join(filter(None, words)), most_characters)
+    return text

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from antiphon.scheduler.errors import AntiphonError
+from antiphon.server.errors import Idle, ProtocolError, code_of
 from antiphon.server.protocols.realtime.duplex import DuplexClientEvents
 from antiphon.server.protocols.realtime.outbox import new_id
 from antiphon.server.tasks import until_first
-from antiphon.server.transport.errors import Idle, ProtocolError, code_of
 from antiphon.server.transport.json_fields import JsonFields
 from antiphon.server.transport.sockets import Gone, Socket
 

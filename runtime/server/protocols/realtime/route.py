@@ -2,13 +2,13 @@
 
 from starlette.websockets import WebSocket
 
+from antiphon.server.errors import ProtocolError
 from antiphon.server.protocols.realtime import duplex
 from antiphon.server.protocols.realtime.client_events import ClientEvents
 from antiphon.server.protocols.realtime.outbox import BetaOutbox, Journal, Outbox
 from antiphon.server.protocols.realtime.resume import Resumable
 from antiphon.server.protocols.realtime.server_events import ServerEvents, error_event
 from antiphon.server.protocols.realtime.settings import Settings
-from antiphon.server.transport.errors import ProtocolError
 from antiphon.server.transport.json_fields import JsonFields
 from antiphon.server.transport.sockets import Socket, accepted
 

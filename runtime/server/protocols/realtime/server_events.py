@@ -4,12 +4,12 @@ from collections import deque
 
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, SpeechBoundary, Text, ToolCall
+from antiphon.server.errors import Unavailable, code_of, openai_error
 from antiphon.server.protocols.realtime.items import KEPT_ITEMS, Items, new_item
 from antiphon.server.protocols.realtime.outbox import Json, Outbox, new_id
 from antiphon.server.protocols.realtime.reply import Reply, ResponseOptions
 from antiphon.server.protocols.realtime.settings import Settings
-from antiphon.server.transport.errors import Unavailable, code_of, openai_error
-from antiphon.server.worker.channel import Asked, Refused
+from antiphon.server.worker.interface import Asked, Refused
 from antiphon.server.worker.remote_session import RemoteSession
 
 

@@ -11,12 +11,12 @@ from antiphon.scheduler.session import Kind
 from antiphon.server.protocols.realtime.pcm import WIDTHS, Format
 from antiphon.server.protocols.voices import inline_voice, voice_field
 from antiphon.server.transport.json_fields import JsonFields
-from antiphon.server.worker.channel import ModelInfo
+from antiphon.server.worker.interface import ModelInfo
 
 OPENAI = Format("pcm16", 24_000)
 _TYPES = {"audio/pcm": "pcm16", "audio/pcmu": "g711_ulaw", "audio/pcma": "g711_alaw"}
 _EAGERNESS = {"low": 1.5, "medium": 0.7, "auto": 0.7, "high": 0.4}  # the pause that ends a turn, in seconds
-_PREFIX_MS = 512  # what cascade keeps from before the speech
+_PREFIX_MS = 512  # what a model with turn detection keeps from before the speech
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,12 +55,12 @@ class Settings:
             options | self.sampling | self.extra | {"live": True, "detection": self.detection if self.detects else None}
         )
 
-    def of_the_wire(self) -> dict[str, Any]:
+    def wire_settings(self) -> dict[str, Any]:
         """Those that the engine never sees."""
         return {"input": self.input, "output": self.output} | ({} if self.detects else {"detection": self.detection})
 
     def same_options(self, other: Self) -> bool:
-        return self == replace(other, **self.of_the_wire())
+        return self == replace(other, **self.wire_settings())
 
     async def updated(self, session: JsonFields) -> Self:
         """An absent key keeps its value. What cannot matter here, such as `model` or `tracing`, is passed over."""

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from antiphon.audio.encoders import RATE, Encoder, Format
+from antiphon.model_defs.base.settings import Settings
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Audio, Done, Reason, ResponseEnd
 from antiphon.scheduler.session import Kind
+from antiphon.server.errors import Unavailable
 from antiphon.server.protocols.voices import voice_field
-from antiphon.server.transport.errors import Unavailable
 from antiphon.server.transport.json_fields import JsonFields
-from antiphon.server.worker.channel import ModelInfo, Refused
+from antiphon.server.worker.interface import ModelInfo, Refused
 from antiphon.server.worker.remote_session import RemoteSession
 
 CHUNK_BYTES = 2**15  # as a line of base64, it still fits what aiohttp will read
 
 _FIELDS = ("voice", "speaker", "response_format", "sample_rate", "speed", "seed", "task_type", "extra_params")
 _UNUSED = ("model", "language", "max_new_tokens")  # stock clients and benchmarks send these unasked
-_EXTRA = {"temperature": False, "top_k": True, "top_p": False, "chunk_frames": True}  # whether it is a whole number
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,11 @@ class SpeechRequest:
         }
         extra = fields.object("extra_params")
         for name in extra.values:
-            # A turn model's settings of these names are its thinker's, which does not run here.
-            if name not in _EXTRA or name not in model.settings or model.kind is not Kind.SPEECH:
+            declared = None if name in Settings.declared() else model.settings.get(name)
+            # A turn model's numbers are its thinker's, which does not run here.
+            if not declared or declared.internal or declared.type not in (int, float) or model.kind is not Kind.SPEECH:
                 raise Unsupported(f"{model.name} takes no {extra.path(name)} when it reads aloud")
-            settings[name] = extra.number(name, whole=_EXTRA[name])
+            settings[name] = extra.number(name, least=declared.range.least, whole=declared.type is int)
         return cls(format, rate, fields.number("speed", least=0.25, most=4) or 1, settings)
 
     async def respond(self, session: RemoteSession, send: Callable[[bytes], Awaitable[None]]) -> Reason | None:

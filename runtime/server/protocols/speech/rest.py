@@ -9,9 +9,9 @@ from starlette.types import Receive, Scope, Send
 
 from antiphon.audio.encoders import Format
 from antiphon.scheduler.errors import AntiphonError, InvalidInput
+from antiphon.server.errors import openai_error
 from antiphon.server.protocols.speech.request import SpeechRequest
 from antiphon.server.tasks import until_first
-from antiphon.server.transport.errors import openai_error
 from antiphon.server.transport.json_fields import read_json
 from antiphon.server.transport.sockets import as_json
 from antiphon.server.worker.client import WorkerClient

@@ -13,12 +13,12 @@ from starlette.websockets import WebSocket
 from antiphon.audio.encoders import Format
 from antiphon.model_defs.text.phrases import Phrase, Phraser
 from antiphon.scheduler.errors import AntiphonError, Closed, InvalidInput, QueueFull, Unsupported
+from antiphon.server.errors import Unavailable, code_of, message_of
 from antiphon.server.protocols.speech.request import SpeechRequest
 from antiphon.server.tasks import until_first
-from antiphon.server.transport.errors import Unavailable, code_of, message_of
 from antiphon.server.transport.json_fields import JsonFields
 from antiphon.server.transport.sockets import Socket, accepted
-from antiphon.server.worker.channel import ModelInfo
+from antiphon.server.worker.interface import ModelInfo
 from antiphon.server.worker.remote_session import RemoteSession
 
 SPLIT_CHARACTERS = 128  # at a time, with a turn for other sockets in between

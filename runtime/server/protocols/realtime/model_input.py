@@ -1,0 +1,178 @@
+"""How a Realtime client's input reaches the model. There is one class for each kind of model."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from itertools import count
+
+from antiphon.model_defs.base.notes import Aside, EndSpeech, Listen, Said
+from antiphon.scheduler.errors import QueueFull, Unsupported
+from antiphon.scheduler.events import Reason
+from antiphon.scheduler.session import Kind
+from antiphon.server.errors import ProtocolError
+from antiphon.server.protocols.realtime.items import message_text
+from antiphon.server.protocols.realtime.outbox import Json
+from antiphon.server.protocols.realtime.pcm import Decoder
+from antiphon.server.protocols.realtime.reply import ResponseOptions
+from antiphon.server.protocols.realtime.server_events import ServerEvents
+from antiphon.server.protocols.realtime.settings import Settings
+from antiphon.server.transport.json_fields import JsonFields
+
+GREETING = "Hello."  # stands in for the user when a client asks the model to speak first
+MOST_REQUESTED = 256  # responses that have not begun
+
+_EMPTY_COMMIT = "input_audio_buffer_commit_empty", "the input buffer holds no audio"
+
+
+class ModelInput(ABC):
+    """The audio, text and settings on their way to one session."""
+
+    def __init__(self, out: ServerEvents) -> None:
+        self._out, self._session, self._model = out, out.session, out.settings.model
+        self._applied = out.settings  # what the engine has. It differs while one response has settings of its own
+        self._decoder = Decoder()
+        self._unanswered = False  # the user has added something since the last response was asked for
+        self._tags = count()
+
+    @abstractmethod
+    async def respond(self, response: JsonFields, metadata: Json | None) -> None:
+        """Acts on a `response.create`."""
+
+    async def change(self, wanted: Settings) -> None:
+        """Applies new settings. When it is too late for the model to change, only those of the wire do."""
+        if not await self._apply(wanted):
+            wanted = replace(self._out.settings, input=wanted.input, output=wanted.output, detection=wanted.detection)
+            if self._model.revises:  # only the seed was too late
+                await self._apply(wanted)
+        self._out.settings = wanted
+
+    async def hear(self, data: bytes) -> None:
+        encoding, rate = self._out.settings.input
+        await self._session.send_audio(self._decoder.decode(data, encoding), rate)
+
+    async def commit(self, buffered: bytes) -> None:
+        """Ends the caller's speech, after any audio that waited for this commit. It asks for no response."""
+        await self._hear_to_the_end(buffered)
+
+    async def add_message(self, text: str, audio: bytes) -> bool:
+        """Takes a user's message. Returns whether the model was given audio."""
+        if audio:
+            await self._hear_to_the_end(audio)
+        return bool(audio)
+
+    def add_reply(self, text: str) -> None:
+        """Takes an earlier reply of the assistant's, for the history."""
+        self._session.note(Said(text))
+        self._unanswered = False
+
+    def end_turn(self) -> None:  # noqa: B027
+        """Has a model that waits for the end of a turn answer what it has heard."""
+
+    async def _hear_to_the_end(self, data: bytes) -> None:
+        if data:
+            self._session.note(Listen(self._out.settings.input.seconds(len(data))))
+            await self.hear(data)
+        self._session.note(EndSpeech())
+        self._unanswered = True
+
+    async def _apply(self, wanted: Settings) -> bool:
+        if applied := wanted.same_options(self._applied) or await self._session.revise(**wanted.options()):
+            self._applied = wanted
+        return applied
+
+    async def _read_response(self, response: JsonFields) -> tuple[Settings, str, bool]:
+        """A `response.create`'s settings, the text of its `input`, and whether it is outside the conversation."""
+        if len(self._out.requested) >= MOST_REQUESTED:
+            raise QueueFull(f"{MOST_REQUESTED} responses are already waiting")
+        aside = response.choice("conversation", ("auto", "none")) == "none"
+        texts = (message_text(item, self._model.limits.input_characters) for item in response.objects("input"))
+        text = " ".join(filter(None, texts))
+        return await self._out.settings.updated(response), text, aside
+
+    def _ask(self, text: str, settings: Settings, metadata: Json | None, aside: bool) -> None:
+        if text:
+            self._session.send_text(text)
+        self._session.ask(tag := next(self._tags))
+        self._out.requested[tag] = ResponseOptions(replace(self._applied, output=settings.output), metadata, aside)
+        self._unanswered &= aside
+
+
+class FrameInput(ModelInput):
+    """A frame model is always responding. It ignores text, which agents send to any model."""
+
+    async def commit(self, buffered: bytes) -> None:
+        await super().commit(buffered)
+        self._session.commit()
+
+    async def respond(self, response: JsonFields, metadata: Json | None) -> None:
+        self._out.end(Reason.COMPLETE)
+        self._out.begin(ResponseOptions(self._out.settings, metadata))
+
+
+class SpeechInput(ModelInput):
+    """A speech model reads aloud the text of the user's messages since its last response."""
+
+    def __init__(self, out: ServerEvents) -> None:
+        super().__init__(out)
+        self._texts: list[str] = []
+
+    async def commit(self, buffered: bytes) -> None:
+        raise ProtocolError(*_EMPTY_COMMIT)
+
+    async def add_message(self, text: str, audio: bytes) -> bool:
+        if not text:
+            return await super().add_message(text, audio)
+        joined_length = sum(map(len, self._texts)) + len(self._texts) + len(text)
+        if joined_length > (most := self._model.limits.input_characters):
+            raise QueueFull(f"at most {most:,} characters may wait for a response (limit: input_characters)")
+        self._texts.append(text)
+        return False
+
+    async def respond(self, response: JsonFields, metadata: Json | None) -> None:
+        settings, text, aside = await self._read_response(response)
+        if not await self._apply(settings):
+            raise Unsupported("this model's settings cannot change until the response before this one is done")
+        self._ask(text or " ".join(self._texts), settings, metadata, aside)
+        if not text:  # only now, so that a refused request can be tried again
+            self._texts = []
+
+
+class TurnInput(ModelInput):
+    """A turn model answers the user's speech and text, once the turn has ended."""
+
+    async def commit(self, buffered: bytes) -> None:
+        if self._out.settings.manual and not buffered:
+            raise ProtocolError(*_EMPTY_COMMIT)
+        await super().commit(buffered)
+
+    async def add_message(self, text: str, audio: bytes) -> bool:
+        if text:
+            self._session.send_text(f" {text}" if self._unanswered else text)
+            self._unanswered = True
+        return await super().add_message(text, audio)
+
+    def end_turn(self) -> None:
+        self._session.commit()
+        self._unanswered = False
+
+    async def respond(self, response: JsonFields, metadata: Json | None) -> None:
+        (settings, text, aside), own = await self._read_response(response), self._out.settings
+        if aside:
+            if Aside not in self._model.notes or not settings.audio or not text:
+                raise Unsupported("a response outside the conversation can only read its input aloud, if the model can")
+            settings = replace(settings, instructions=own.instructions)
+        elif not text and not self._unanswered:  # the model answers a user, so something must stand in for one
+            text = (response.text("instructions") or "").removeprefix(own.instructions or "").strip()
+            if not text and not self._out.items.known:
+                text = GREETING
+            settings = replace(settings, instructions=own.instructions)
+        await self._apply(settings)
+        if aside:
+            self._session.note(Aside(text))
+        self._ask("" if aside else text, settings, metadata, aside)
+        if self._model.revises:
+            await self._apply(own)
+        else:  # what it began with holds for the rest of the call
+            self._out.settings = replace(self._applied, **own.wire_settings())
+
+
+MODEL_INPUTS: dict[Kind, type[ModelInput]] = {Kind.FRAME: FrameInput, Kind.SPEECH: SpeechInput, Kind.TURN: TurnInput}
