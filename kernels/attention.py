@@ -13,6 +13,7 @@ from torch import Tensor
 from antiphon.kernels.pages import INT4, Pages, page_elements
 from antiphon.kernels.support import numpy_ops
 from antiphon.kernels.support.checking import checked
+from antiphon.kernels.support.overrides import recorder
 from antiphon.kernels.support.triton_api import cdiv, next_power_of_2, use_triton
 
 FLASH = "vllm flash-attention "  # and its version
@@ -74,6 +75,8 @@ def paged_attention(q: Tensor, pages: Pages, layout: PageLayout, *, causal: bool
     """
     if not causal and (window or pages.dtype == INT4):
         raise ValueError("a window needs causal attention, and so do int4 pages")
+    if counting := recorder.get():
+        return counting.attention(q, pages, layout, window)
     backend = _backend(q, pages, layout)
     if backend == "torch":
         return _by_row(q, pages, layout, causal, window, numpy=numpy_ops.serves(q, pages.keys))

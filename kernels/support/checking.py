@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels.pages import FP8, INT4
+from antiphon.kernels.support.overrides import overriding
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,11 +32,8 @@ def checking() -> Iterator[dict[str, str]]:
     A batch must be slot 1 alone, on pages below CHECKED_PAGES: the reference works on a copy of only those.
     """
     mismatches: dict[str, str] = {}
-    token = _mismatches.set(mismatches)
-    try:
+    with overriding(_mismatches, mismatches):
         yield mismatches
-    finally:
-        _mismatches.reset(token)
 
 
 def checked(

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from antiphon.kernels.support.overrides import recorder, references_only
+
 __all__ = ["INSTALLED", "INTERPRETED", "MISSING", "cdiv", "constant", "jit", "next_power_of_2", "tl", "use_triton"]
 
 INSTALLED = importlib.util.find_spec("triton") is not None
@@ -45,12 +47,12 @@ def constant(value: float) -> Any:
 
 
 def use_triton(tensor: Tensor) -> bool:
-    """True on CUDA, and on the CPU under Triton's interpreter."""
-    if tensor.is_cuda:
+    """Whether a kernel takes its Triton path: on CUDA, on the CPU under Triton's interpreter, and for a recorder."""
+    if tensor.is_cuda and not references_only.get():
         if not INSTALLED:
             raise ImportError(MISSING)
         return True
-    return INTERPRETED and tensor.is_cpu
+    return recorder.get() is not None or (INTERPRETED and tensor.is_cpu and not references_only.get())
 
 
 def cdiv(n: int, block: int) -> int:

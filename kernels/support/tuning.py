@@ -7,6 +7,7 @@ same code, and none compiles anything.
 import inspect
 import json
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +20,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from antiphon.kernels.support.overrides import overriding, recorder
 
 Arguments = Mapping[str, Any]
 Settings = dict[str, int]
@@ -43,7 +46,8 @@ class Tuned:
         self.fn, self.columns = fn, columns
         self.chosen: dict[tuple[object, ...], int] = {}
         self._sm_100 = sm_100
-        self._names = list(inspect.signature(getattr(fn, "fn", fn)).parameters)
+        function = getattr(fn, "fn", fn)  # under Triton's wrapper, if it is installed
+        self._name, self._names = function.__name__, list(inspect.signature(function).parameters)
 
     def __getitem__(self, grid: Grid) -> Callable[..., None]:
         return partial(self._launch, grid)
@@ -57,15 +61,19 @@ class Tuned:
 
     def _launch(self, grid: Grid, *args: Any, **named: Any) -> None:
         given = dict(zip(self._names, args, strict=False)) | named
+        if counting := recorder.get():  # with the settings that an untuned H100 would take
+            programs = grid(given | self.candidates(given)[0]) if callable(grid) else grid
+            return counting.kernel(self._name, given, math.prod(programs))
         key = tuple(v.dtype if isinstance(v, Tensor) else v if n.isupper() else v is None for n, v in given.items())
-        candidates, launch = self.candidates(given), partial(self.fn[grid], **given)
+        candidates = self.candidates(given)
+        launch: Callable[..., None] = partial(self.fn[grid], **given)
         if (index := self.chosen.get(key)) is None:
             index = self.default(given[self._names[0]].device)
             if search := _search.get():
                 programs = grid(given | candidates[index]) if callable(grid) else grid
-                name = f"{self.fn.fn.__name__} {key} {programs}"
+                name = f"{self._name} {key} {programs}"
                 index = self.chosen[key] = search.choose(name, candidates, index, launch)
-        launch(**candidates[index])
+        return launch(**candidates[index])
 
 
 def tuned(sm_100: int = 0, **columns: Column) -> Callable[[Any], Tuned]:
@@ -105,12 +113,8 @@ def tuning(machine: str, timer: Timer = graph_ms) -> Iterator[None]:
 
     A kernel then runs many times over, in place. So every row must be scratch, and no result may be kept.
     """
-    search = _Search(machine, timer)
-    token = _search.set(search)
-    try:
+    with overriding(_search, search := _Search(machine, timer)):
         yield
-    finally:
-        _search.reset(token)
     if search.found:
         _save(_load() | search.found)
 

@@ -3,15 +3,10 @@
 Nothing is measured. docs/costs.md states the rules by which launches, bytes and FLOPs are counted.
 """
 
-import inspect
-import math
-import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -21,10 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from antiphon.engine.batches import Inputs
 from antiphon.engine.runner import arguments
 from antiphon.engine.sizing import held_storages
-from antiphon.kernels import PageLayout, Pages, paged_attention
+from antiphon.kernels import PageLayout, Pages
 from antiphon.kernels.support.checking import as_tuple
-from antiphon.kernels.support.triton_api import cdiv, use_triton
-from antiphon.kernels.support.tuning import Arguments, Grid, Tuned
+from antiphon.kernels.support.overrides import Recorder, overriding, recorder
+from antiphon.kernels.support.triton_api import cdiv
 from antiphon.model_defs.base.memory import Memory, Packing, PagedKV
 from antiphon.model_defs.base.stage import Stage
 from antiphon.profiling.costs.counting import READS
@@ -80,8 +75,8 @@ class Step:
         return sum(operation.launches for operation in self.operations)
 
 
-class DryRun:
-    """`owner` holds a model's weights, and `memory` its pages. While it runs, no other thread may use a kernel."""
+class DryRun(Recorder):
+    """Counts the operations of a stage's batch. `owner` holds the model's weights, and `memory` its pages."""
 
     def __init__(self, owner: object, memory: Memory) -> None:
         self._held = held_storages(owner)
@@ -97,33 +92,12 @@ class DryRun:
         if stage.packed and stage.graphed:
             lengths = {"counts": Packing(columns.pop(), len(columns[1]))}
         step = self._step = Step(len(columns[0]), [Operation("upload")])
-        with torch.no_grad(), self._cuda_path(), _Reads(step), self._operators:
+        with torch.no_grad(), overriding(recorder, self), _Reads(step), self._operators:
             step.outputs = as_tuple(stage.forward(*columns, **lengths))
         step.operations += [Operation("pack", len(step.outputs)), Operation("download")]
         return step
 
-    @contextmanager
-    def _cuda_path(self) -> Iterator[None]:
-        with ExitStack() as patches:
-            for module in [module for name, module in sys.modules.items() if name.startswith("antiphon.")]:
-                for name, value in list(vars(module).items()):
-                    if module.__name__ != __name__ and (substitute := self._substitute(value)):
-                        patches.enter_context(mock.patch.object(module, name, substitute))
-            yield
-
-    def _substitute(self, value: object) -> object:
-        if value is use_triton:
-            return lambda _: True
-        if value is paged_attention:
-            return self._attention
-        function = value
-        while "fn" in getattr(function, "__dict__", ()):  # under Triton's wrappers, if it is installed
-            function = vars(function)["fn"]
-        if inspect.isfunction(function) and any(name.endswith("_ptr") for name in function.__annotations__):
-            return _Kernel(function, value if isinstance(value, Tuned) else None, self._kernel)
-        return None
-
-    def _attention(self, q: Tensor, pages: Pages, layout: PageLayout, window: int = 0, **_: bool) -> Tensor:
+    def attention(self, q: Tensor, pages: Pages, layout: PageLayout, window: int) -> Tensor:
         """A program attends with one KV head, for one row or for a tile of its queries."""
         cache, rows, heads = (
             self._caches.get(id(pages.keys.untyped_storage())),
@@ -141,7 +115,7 @@ class DryRun:
         self._step.operations.append(operation)
         return pages.restore(q.new_empty(q.shape))
 
-    def _kernel(self, name: str, given: Mapping[str, Any], programs: int) -> None:
+    def kernel(self, name: str, given: Mapping[str, Any], programs: int) -> None:
         operation = self._touching(name, given.values(), _PASSES.get(name, 1))
         operation.programs = programs
         if name == "_convolve":
@@ -223,21 +197,6 @@ def _signature(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.device
     return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
-
-
-class _Kernel:
-    """Stands in for a Triton kernel, and notes its launch with the settings that an untuned H100 would take."""
-
-    def __init__(self, function: Any, tuned: Tuned | None, note: Callable[[str, Arguments, int], None]) -> None:
-        self._function, self._tuned, self._note = function, tuned, note
-
-    def __getitem__(self, grid: Grid) -> Callable[..., None]:
-        def launch(*args: Any, **named: Any) -> None:
-            given = dict(zip(self._function.__code__.co_varnames, args, strict=False)) | named
-            settings = self._tuned.candidates(given)[0] if self._tuned else {}
-            self._note(self._function.__name__, given, math.prod(grid(given | settings) if callable(grid) else grid))
-
-        return launch
 
 
 class _Operators(TorchDispatchMode):

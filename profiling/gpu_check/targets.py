@@ -6,20 +6,19 @@ On a CPU each is rehearsed on tiny weights, and reads "not measured".
 import gc
 import math
 import statistics
-import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
 from antiphon.api.backend import Backend, NoiseWarning
 from antiphon.engine.runner import cuda_capture
 from antiphon.engine.sizing import MOST_SESSIONS
+from antiphon.kernels.support.overrides import overriding, references_only
 from antiphon.model_defs.base.memory import KvCache, Memory
 from antiphon.model_defs.base.model import Precision, computing_on
 from antiphon.model_defs.codecs.mimi.codec import Mimi
@@ -116,10 +115,7 @@ def codec_decoding(device: torch.device) -> Row:
         def side() -> Side:
             return cuda_capture()(lambda: mimi.decode(slots, codes)) if cuda else lambda: mimi.decode(slots, codes)
 
-        with ExitStack() as stack:
-            for name, module in list(sys.modules.items()):
-                if name.startswith("antiphon.") and "use_triton" in vars(module):
-                    stack.enter_context(mock.patch.object(module, "use_triton", return_value=False))
+        with overriding(references_only, True):
             plain = side()
         ratio = side_by_side([side(), plain], 3, 21)["ratio"]
     return _row(device, "codec decoding at batch 64, times torch's speed", 2, ratio, ratio >= 2)

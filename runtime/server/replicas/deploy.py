@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
 
 from antiphon.scheduler.errors import InvalidInput, ModelError, Unsupported
 from antiphon.server.config import Config
+from antiphon.server.replicas.confinement import without_api_server
 
 NAME = "antiphon"
 HEALTH_SECONDS = 2  # between checks of a replica: a dead one is replaced no sooner
@@ -60,9 +60,7 @@ def _cluster(address: str | None) -> Iterator[None]:
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             raise InvalidInput(f"cannot join a Ray cluster at {address}: {error}") from error
     else:
-        # With the dashboard and the statistics both off, Ray would still start their process, which then asks three
-        # clouds' metadata services where it is running.
-        with patch("ray._private.services.start_api_server", return_value=(None, None)):
+        with without_api_server():
             ray.init(
                 "local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, logging_level=logging.WARNING
             )

@@ -4,9 +4,7 @@ import asyncio
 import logging
 import os
 from contextlib import AsyncExitStack
-from importlib import import_module
 from types import SimpleNamespace
-from typing import Any
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -15,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from antiphon.server.app import make_app
 from antiphon.server.config import Config
+from antiphon.server.replicas.confinement import bind_grpc_to_loopback
 from antiphon.server.transport.guards import is_loopback
 from antiphon.server.worker.client import WorkerClient
 
@@ -47,7 +46,7 @@ class Replica:
         log.handlers, log.propagate = [handler], False
         log.setLevel(logging.INFO)
         if is_loopback(util.get_node_ip_address()):
-            _keep_on_loopback()
+            bind_grpc_to_loopback()
         self._worker, self._running = _ReplicaClient(config), AsyncExitStack()
         await self._running.enter_async_context(self._worker.running())
         await self._worker.ready()
@@ -96,10 +95,3 @@ def _silent_once_gone(app: ASGIApp) -> ASGIApp:
         await app(scope, receive_next, send_if_there)
 
     return serve_one
-
-
-def _keep_on_loopback() -> None:
-    """Serve opens a gRPC port for each replica on every interface, and has no setting for it."""
-    replica: Any = import_module("ray.serve._private.replica")
-    bind = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", "127.0.0.1"))
