@@ -1,36 +1,45 @@
 """Reads a YAML file whose tags name Python classes, and builds none of them."""
 
-import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from antiphon.scheduler.errors import WeightsError
+
+
+class _Tagged(NamedTuple):
+    tag: str
+    value: Any
 
 
 def read_yaml(path: Path) -> "Section":
     import yaml
 
-    return Section(path, "", yaml.compose(path.read_bytes(), yaml.SafeLoader), None)
+    class Loader(yaml.SafeLoader):  # type: ignore[misc]
+        """Keeps an unknown tag as data, beside its mapping or its text."""
+
+    def keep(loader: Any, tag: str, node: Any) -> _Tagged:
+        return _Tagged(tag, loader.construct_mapping(node) if node.id == "mapping" else node.value)
+
+    Loader.add_multi_constructor("", keep)
+    root = yaml.load(path.read_bytes(), Loader)
+    return Section(path, "", root, root)
 
 
 class Section:
-    """One mapping of the file, as the parser's nodes. Only plain scalars are ever turned into values."""
+    """One mapping of the file. Each method takes a key, and refuses a value that the codec does not implement."""
 
-    def __init__(self, path: Path, prefix: str, node: Any, root: "Section | None") -> None:
-        if node is None or node.id != "mapping":
+    def __init__(self, path: Path, prefix: str, values: Any, root: dict[str, Any]) -> None:
+        if not isinstance(values, dict):
             raise WeightsError(f"{prefix[:-1] or 'the top level'} in {path} is not a mapping")
-        self._path, self._prefix, self._root = path, prefix, root or self
-        self._nodes = {key.value: value for key, value in node.value}
-        self._unread = set(self._nodes)
+        self._path, self._prefix, self._root, self._unread = path, prefix, root, dict(values)
 
     def section(self, key: str, kind: str) -> "Section":
-        if key not in self._nodes:
+        if key not in self._unread:
             raise WeightsError(f"{self._path} lacks {self._prefix}{key}")
-        self._unread.discard(key)
-        node = self._nodes[key]
-        if not (node.tag.startswith("!new:") and node.tag.endswith(f".{kind}")):
-            raise self._refusal(key, node.tag, f"a {kind}")
-        return Section(self._path, f"{self._prefix}{key}.", node, self._root)
+        tag, values = found if isinstance(found := self._unread.pop(key), _Tagged) else ("untagged", None)
+        if not (tag.startswith("!new:") and tag.endswith(f".{kind}")):
+            raise self._refusal(key, tag, f"a {kind}")
+        return Section(self._path, f"{self._prefix}{key}.", values, self._root)
 
     def size(self, key: str, default: int) -> int:
         value = self._value(key, default)
@@ -57,16 +66,12 @@ class Section:
             raise WeightsError(f"{self._prefix}{min(self._unread)} in {self._path} is not a supported setting")
 
     def _value(self, key: str, default: object) -> Any:
-        import yaml
-
-        self._unread.discard(key)
-        if (node := self._nodes.get(key)) is None:
-            return default
-        if node.tag == "!ref" and (name := re.fullmatch(r"<(\w+)>", str(node.value))):
-            node = self._root._nodes.get(name[1], node)
-        if node.id != "scalar" or not re.fullmatch(r"tag:yaml.org,2002:(int|float|bool|str|null)", node.tag):
-            raise self._refusal(key, node.tag, "a plain value")
-        return yaml.constructor.SafeConstructor().construct_object(node)
+        value = self._unread.pop(key, default)
+        if isinstance(value, _Tagged) and value.tag == "!ref":
+            value = self._root.get(str(value.value).strip("<>"), value)
+        if not isinstance(value, int | float | str | None):
+            raise self._refusal(key, value.tag if isinstance(value, _Tagged) else type(value).__name__, "a plain value")
+        return value
 
     def _refusal(self, key: str, value: object, wanted: str) -> WeightsError:
         return WeightsError(f"{self._prefix}{key} in {self._path} is {value!r}, and only {wanted} is supported")
