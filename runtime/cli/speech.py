@@ -22,8 +22,8 @@ from antiphon.audio.files import read_audio, wav_writer
 from antiphon.audio.sound_card import SoundCard
 from antiphon.cli.model_arguments import runtime_arguments
 from antiphon.cli.progress import progress
-from antiphon.cli.text_input import read_text
 from antiphon.model_defs.registry import DEFAULT_MODEL, find_model
+from antiphon.model_defs.text.decoding import read_text
 from antiphon.scheduler.errors import Closed, InvalidInput, QueueFull, Unsupported
 from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, Samples, Text
 from antiphon.scheduler.limits import Limits

@@ -185,7 +185,7 @@ def test_every_id_gets_a_file_of_its_own_inside_the_output_folder(bench, tmp_pat
         (b"a|x|p0.wav|One\n\nb|only two", [], "line 3: expected id|prompt"),
         (b"a|x|p0.wav| ", [], "line 1: the text to speak is empty"),
         (b"|x|p0.wav|One", [], "line 1: the id is empty"),
-        (b"a|x|p0.wav|One\nb|x|p0.wav|caf\xe9", [], "line 2: this is not UTF-8"),
+        (b"RIFF\x24\0\0\0WAVEfmt \x10\0\0\0\x01\0\x01\0", [], "binary data"),
         (b"\n\n", [], "lists no targets"),
         (b"a|x|p0.wav|One\nb|x|gone.wav|Two", [], "line 2: the prompt clip is not at"),
         (b"p0|x|p0.wav|One", ["-o", "prompt-wavs"], "is a prompt clip, and an answer would replace it"),

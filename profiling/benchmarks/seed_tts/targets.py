@@ -1,11 +1,11 @@
 """The targets of a seed-tts-eval list: `id|prompt transcript|prompt clip|text to speak` on each line."""
 
-import codecs
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
+from antiphon.model_defs.text.decoding import read_text
 from antiphon.scheduler.errors import InvalidInput
 
 _NAME_BYTES = 200  # file systems allow 255
@@ -59,14 +59,10 @@ def language_of(targets: list[Target]) -> str:
 
 def _read(path: Path) -> str:
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {(error.strerror or str(error)).lower()}") from error
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InvalidInput(f"{path}, line {line}: this is not UTF-8 text") from error
+        with path.open("rb") as file:
+            return "".join(read_text(file))
+    except (OSError, InvalidInput) as error:
+        raise InvalidInput(f"cannot read {path}: {getattr(error, 'strerror', str(error)).lower()}") from error
 
 
 def _find_clip(folder: Path, listed: str) -> Path:

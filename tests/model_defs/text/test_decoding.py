@@ -4,11 +4,13 @@ import random
 
 import pytest
 
-from antiphon.cli.text_input import read_text
+from antiphon.model_defs.text.decoding import read_text
 from antiphon.scheduler.errors import InvalidInput
 
 WESTERN = "“Café” costs €4 — naïve, olé"
 WORLD = "Hi, café 你好 🎉\r\nend"
+RUSSIAN = "Привет, как дела? Сегодня хорошая погода."
+CHINESE = "你好。今天天气很好。我们去公园散步吧。"
 
 
 class Drip(io.BytesIO):
@@ -21,22 +23,33 @@ class Drip(io.BytesIO):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 1000])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("text", [WORLD, WESTERN, "a", ""])
+def test_utf8_is_read_however_the_bytes_are_cut(text, mark, size):
+    assert "".join(read_text(Drip((mark + text).encode(), size))) == text
+
+
 @pytest.mark.parametrize(
     ("text", "data"),
     [
-        *[(WORLD, ("\ufeff" + WORLD).encode(f"utf-{name}")) for name in ("8", "16-le", "16-be", "32-le", "32-be")],
-        *[(text, text.encode(name)) for text in (WORLD, WESTERN) for name in ("utf-8", "utf-16-le", "utf-16-be")],
-        (WESTERN, WESTERN.encode("cp1252")),
-        ("é, é", "é, ".encode() + "é".encode("cp1252")),
+        *[(WORLD, ("\ufeff" + WORLD).encode(f"utf-{name}")) for name in ("16-le", "16-be", "32-le", "32-be")],
+        *[(text, text.encode(name)) for text in (WORLD, WESTERN) for name in ("utf-16-le", "utf-16-be")],
+        *[(text, text.encode("cp1252")) for text in (WESTERN, "naïve", "ï", "“Hi”", "That costs £5.", "Größe")],
+        *[(RUSSIAN, RUSSIAN.encode(name)) for name in ("cp1251", "koi8-r")],
+        (CHINESE, CHINESE.encode("gbk")),
+        ("a " * 50_000 + "café", b"a " * 50_000 + b"caf\xe9"),
         ("\x1b[1mbold\x1b[0m\x1a", b"\x1b[1mbold\x1b[0m\x1a"),
-        ("ï", b"\xef"),
         ("just one stray\0 byte", b"just one stray\0 byte"),
-        ("a", b"a"),
-        ("", b""),
     ],
+    ids=lambda value: ascii(value[:12]),
 )
-def test_encodings_are_read_however_the_bytes_are_cut(text, data, size):
-    assert "".join(read_text(Drip(data, size))) == text
+def test_other_encodings_are_read(text, data):
+    assert "".join(read_text(io.BytesIO(data))) == text
+
+
+def test_two_encodings_in_one_file_are_refused():
+    with pytest.raises(InvalidInput, match="one encoding"):
+        list(read_text(io.BytesIO("é, ".encode() + "é".encode("cp1252"))))
 
 
 @pytest.mark.parametrize("buffering", [0, -1])
@@ -55,7 +68,7 @@ def test_text_comes_while_the_pipe_is_still_open(buffering):
     [
         b"RIFF\x24\0\0\0WAVEfmt \x10\0\0\0\x01\0\x01\0",
         b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x10",
-        b"%PDF-1.7\n1 0 obj",
+        b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n1 0 obj",
         bytes(100),
         random.Random(0).randbytes(1000).replace(b"\0", b""),
     ],
