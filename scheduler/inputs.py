@@ -61,13 +61,13 @@ class InputQueue:
         if seconds and queued + seconds > most + 1e-9:
             raise QueueFull(
                 f"{seconds:.6g} s of audio do not fit: {queued:.6g} s of at most {most:g} s are queued"
-                + _SPLIT * (seconds > most)
+                + (_SPLIT if seconds > most else "")
             )
         queued, most = self.characters, self._limits.input_characters
         if queued + characters > most:
             raise QueueFull(
                 f"{characters:,} characters do not fit: {queued:,} of at most {most:,} are queued"
-                + _SPLIT * (characters > most)
+                + (_SPLIT if characters > most else "")
             )
 
     def put(self, piece: Piece, now: float) -> None:

@@ -18,9 +18,7 @@ FRAME_SECONDS = 0.032
 ONSET = 3  # this much voice in a row is speech
 MARGIN = 16  # kept on each side of it, for the soft sounds that the detector misses
 PAUSE = 8  # live: transcription starts here, so that it is ready when the turn ends
-LONG_PAUSE = (
-    94  # where a pause ends no turn: what came before is transcribed, as Whisper invents words in a long silence
-)
+LONG_PAUSE = 94  # even if it ends no turn, what came before is transcribed: Whisper invents words in a long silence
 WINDOW = 875  # 28 s, which leaves Whisper its padding
 CUT_WITHIN = 310  # a full window is cut at the quietest point of its last 10 s
 
@@ -118,8 +116,8 @@ class Listener:
         s, detection = self._s, self._detection
         self._frames.append(frame)
         self._probabilities.append(probability)
-        threshold = detection.threshold * self._vad.trained
-        if probabilities > threshold * (0.7 if self._speaking else 1):  # easier to stay in speech than to enter it
+        threshold = detection.threshold if self._vad.trained else 0
+        if probability > threshold * (0.7 if self._speaking else 1):  # easier to stay in speech than to enter it
             self._voiced, self._quiet, self._draft = self._voiced + 1, 0, None
         else:
             self._voiced, self._quiet = 0, self._quiet + 1

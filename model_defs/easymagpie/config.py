@@ -54,7 +54,7 @@ class Config:
             raise Unsupported("the checkpoint's embedding_dim must equal its hidden_size")
         ids = (get(f"phoneme_{name}_id", size - back) for name, back in (("bos", 3), ("eos", 2), ("unk", 1)))
         bos, eos, unknown = ids
-        stack = get("phoneme_stacking_factor", 1) * bool(size)
+        stack = get("phoneme_stacking_factor", 1) if size else 0
         return cls(
             backbone,
             config["text_vocab_size"],

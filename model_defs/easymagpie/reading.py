@@ -161,5 +161,6 @@ class _Utterance:
         self._row, frames = row, []
         for frame in row.reshape(c.codebooks, c.stack).T:
             self.over |= bool((frame >= c.codes).any())
-            frames += [frame] * (not self.over)
+            if not self.over:
+                frames.append(frame)
         return frames

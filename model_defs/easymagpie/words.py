@@ -54,7 +54,7 @@ class Words:
         text = self._edge + _UNSEEN.sub("", text)
         spoken: str = _UNSPOKEN.sub("", _BETWEEN_WORDS.sub(" ", text))[1:]
         bare = _TRAILING.sub("", text)
-        self._edge = bare[-1] + "*" * (bare != text)
+        self._edge = bare[-1] if bare == text else f"{bare[-1]}*"
         return spoken
 
     def encode(self, text: str) -> list[int]:

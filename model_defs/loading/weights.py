@@ -112,7 +112,7 @@ class Weights:
     def finish(self, *ignored: str) -> None:
         """Fails if the checkpoint holds a tensor that nothing took and no `ignored` glob matches."""
         if unused := sorted(n for n in self._unused if not any(fnmatchcase(n, pattern) for pattern in ignored)):
-            named = ", ".join(unused[:_MOST_NAMED]) + ", ..." * (len(unused) > _MOST_NAMED)
+            named = ", ".join(unused[:_MOST_NAMED]) + (", ..." if len(unused) > _MOST_NAMED else "")
             raise WeightsError(f"{self.source} has {len(unused)} tensors that the model does not use: {named}")
 
 
@@ -168,4 +168,4 @@ def _noise(source: str, name: str, shape: tuple[int, ...], device: torch.device)
         return values
     if len(shape) > 1:
         return values.mul_(math.prod(shape[1:]) ** -0.5)
-    return values * 0.1 + name.endswith(("weight", "gamma", "alpha"))  # a norm's gain is about 1, a bias about 0
+    return values * 0.1 + (1 if name.endswith(("weight", "gamma", "alpha")) else 0)  # a norm's gain, or a bias

@@ -74,9 +74,10 @@ class Call:
             await self._context.read(mark.text)
             self._cues = Cue.TEXT
         while patience and (mark.text or self._spoken_to) and not request.cancelled:
-            await self._await_second(request, s.now + STALL_SECONDS * bool(self._forced))
+            await self._await_second(request, s.now + STALL_SECONDS if self._forced else s.now)
             second = self._second(hurry=False)
-            patience -= not (self._forced or second.hushed)
+            if not (self._forced or second.hushed):
+                patience -= 1
             if tokens := await self._begin(second, request):
                 await self._speak(request, tokens, len(mark.text))
                 return

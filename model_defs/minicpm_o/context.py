@@ -104,15 +104,16 @@ class Context:
         most, window, start = self._prompt.context_tokens, self._window, len(self._prompt.tokens)
         if self._fed + _HELD + needed <= most:
             return
-        pinned = [index for index, entry in enumerate(window) if entry.written][-1:] * self.answering
+        pinned = [index for index, entry in enumerate(window) if entry.written][-1:] if self.answering else []
         excess = self._fed + _HELD + needed - most * 3 // 4
         self._window, sources, position = [], list[int](), start
         for index, entry in enumerate(window):
             position += entry.tokens
             if excess > 0 and index not in pinned:
                 excess -= entry.tokens
-                entry = _Entry(_HELD * (index == len(window) - 1), written=False)  # what is held is fed in any case
-            self._window += [entry] * bool(entry.tokens)
+                entry = _Entry(_HELD if index == len(window) - 1 else 0, written=False)  # what is held is always fed
+            if entry.tokens:
+                self._window.append(entry)
             sources += range(position - entry.tokens, position)
         if moved := sources[:-_HELD]:
             await self._s.call(self._thinker.slide, np.array(moved, np.int64), start)

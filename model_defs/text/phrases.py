@@ -216,7 +216,8 @@ def _eager_cut(words: list[str], haste: _Haste) -> int:
         return len(words)
     if said > haste.joint and _is_joint(words[-2], words[-1]):
         return len(words) - 1
-    return len(words) if said >= haste.anywhere + EAGER_OVERRUN_WORDS * _leans(words[-1]) else 0
+    overrun = EAGER_OVERRUN_WORDS if _leans(words[-1]) else 0
+    return len(words) if said >= haste.anywhere + overrun else 0
 
 
 def _best_gap(words: list[str]) -> int:

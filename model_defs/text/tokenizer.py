@@ -28,7 +28,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 def byte_tokenizer(specials: Sequence[str], first: bool = False) -> Tokenizer:
     """For generated weights: one token per byte, and the model's special tokens after them or `first`."""
-    spellings = [*specials] * first + sorted(pre_tokenizers.ByteLevel.alphabet())
+    spellings = [*(specials if first else ()), *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({spelling: token for token, spelling in enumerate(spellings)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -82,7 +82,9 @@ class Call(FrameSession):
             await self._follow_call(self._tools, function)
         marks = self._parts.marks
         self._speaking = text == marks.bos or (self._speaking and text != marks.eos)
-        return speech, " " * (text == marks.bos) if text in marks else self._decode(text)
+        if text in marks:
+            return speech, " " if text == marks.bos else ""
+        return speech, self._decode(text)
 
     async def _follow_call(self, tools: ToolChannel, token: int) -> None:
         marks, span = self._parts.marks, self._span

@@ -71,7 +71,8 @@ class ToolChannel:
                     raise LookupError("it names no tool of this session")
                 calls.append(ToolCall(f"call_{self._count}", call["name"], _arguments(call.get("arguments", {}))))
                 self._count += 1
-        self._spans += [[call.id for call in calls]] * bool(calls)
+        if calls:
+            self._spans.append([call.id for call in calls])
         return calls
 
     def reply(self, call_id: str, result: object) -> str:

@@ -9,8 +9,9 @@ import torch
 
 from antiphon.kernels.duplex_policy import Field, duplex_policy
 from antiphon.model_defs.base.model import computing_on
+from antiphon.model_defs.base.sampler import Sampling
 from antiphon.model_defs.minicpm_o.config import RELEASED
-from antiphon.model_defs.minicpm_o.model import SAMPLING
+from antiphon.model_defs.minicpm_o.model import MiniCpmSettings
 from antiphon.model_defs.minicpm_o.thinker import PENALTY_WINDOW
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
 from antiphon.profiling.costs.counting import count
@@ -19,6 +20,7 @@ from antiphon.profiling.tables import Row
 
 BAD_TOKENS = 6965  # as many as the real tokenizer bans
 ROUNDS = 5
+SAMPLING = Sampling.of(MiniCpmSettings())
 
 
 def run(device: torch.device, batches: Sequence[int] = (1, 8, 64), *, required: bool = True) -> list[Row]:

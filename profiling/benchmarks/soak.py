@@ -15,7 +15,7 @@ import numpy as np
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed
 
-from antiphon.profiling.load.dialers import model_named
+from antiphon.model_defs.registry import find_model
 from antiphon.profiling.load.served import Served, served
 from antiphon.profiling.tables import Row
 from antiphon.scheduler.errors import AntiphonError, AtCapacity
@@ -145,7 +145,7 @@ _WHOLE = ("well-behaved", "resumed")  # these must get every sample
 
 
 def run(model: str, device: str, seconds: float) -> list[Row]:
-    kind = model_named(model).kind
+    kind = find_model(model).kind
     limits = (f"--limit=sessions={SESSIONS}", f"--limit=resume_seconds={RESUME_SECONDS}")
     flags = ("--model", model, "--weights", "tiny", "--device", device, "--port", "0", *limits)
     with served("-m", "antiphon.serve", *flags) as server:

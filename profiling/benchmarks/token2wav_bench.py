@@ -78,7 +78,7 @@ def _row(batch: int, ours: _Side, peer: _Side | None) -> Row:
     width = min(batch, ours.width)
     return {
         "batch": batch,
-        "how": f"waves of {width}, which take turns in {width} slot{'s' * (width > 1)}; the peer, one stream in turns",
+        "how": f"waves of {width}, which take turns in as many slots; the peer, one stream in turns",
         "ours_ms": ms[0],
         "peer_ms": ms[1] if peer else None,
         "ratio": ms[1] / ms[0] if peer else None,

@@ -81,7 +81,8 @@ def _live_calls(part: str, device: torch.device, folder: Path) -> None:
 def _rows(part: str, device: torch.device, root: Path, folder: Path) -> list[Row]:
     cuda = device.type == "cuda"
     if part in ("graphs", *MODEL_PARTS):
-        model, runs = "cascade" if part == "graphs" else part, [("random", None), ("random", "int8")] * cuda
+        model = "cascade" if part == "graphs" else part
+        runs = [("random", None), ("random", "int8")] if cuda else []
         return [row for how in [("tiny", None), *runs] for row in graph_check.run(device, model, *how)]
     match part:
         case "speech":

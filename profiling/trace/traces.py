@@ -137,9 +137,8 @@ def _device_seconds(trace: Trace) -> defaultdict[str, float]:
     starts, seconds = [span.start for span in trace.stages], defaultdict[str, float](float)
     for kernel in trace.kernels:
         if kernel.launched is not None and (index := bisect_right(starts, kernel.launched) - 1) >= 0:
-            seconds[trace.stages[index].name] += (kernel.end - kernel.start) * (
-                kernel.launched <= trace.stages[index].end
-            )
+            stage = trace.stages[index]
+            seconds[stage.name] += kernel.end - kernel.start if kernel.launched <= stage.end else 0
     return seconds
 
 

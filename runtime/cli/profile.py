@@ -6,6 +6,7 @@ from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from antiphon.api.backend import Backend
 from antiphon.cli.model_arguments import runtime_arguments
@@ -28,7 +29,7 @@ def profile(arguments: Namespace) -> None:
     device, folder, nsys = choose_device(arguments.device), Path(arguments.output), profiler.find_nsys(arguments.nsys)
     if not nsys:
         print(f"nsys is not at hand: writing torch's {profiler.TORCH_TRACE}, which Perfetto opens", file=sys.stderr)
-    given = vars(arguments) | runtime_arguments(arguments) | {"device": str(device)}
+    given: dict[str, Any] = vars(arguments) | runtime_arguments(arguments) | {"device": str(device)}
     load = profiler.Load(**{field.name: given[field.name] for field in fields(profiler.Load)})
     trace, outcome = profiler.run(load, folder, nsys)
     title = f"{load.model}, {load.sessions} callers on {describe(device)['device']}"

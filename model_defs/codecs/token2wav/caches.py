@@ -86,7 +86,7 @@ class Progress(NamedTuple):
         return Chunk(lanes, twice(self.counts), twice(self.cached), twice(targets), cells)
 
 
-class SpeechBoundary:
+class Edge:
     """Causal convolutions, to float32, over rows that end at different steps. Each is at least `reach` steps long."""
 
     def __init__(self, slots: Tensor, counts: Tensor, reach: int) -> None:

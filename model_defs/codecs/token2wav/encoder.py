@@ -9,7 +9,7 @@ from torch import Tensor
 
 from antiphon.kernels import pack_conv
 from antiphon.kernels.modulated_norm import modulated_norm
-from antiphon.model_defs.codecs.token2wav.caches import SPARE_FRAMES, Caches, Progress, SpeechBoundary, twice
+from antiphon.model_defs.codecs.token2wav.caches import SPARE_FRAMES, Caches, Edge, Progress, twice
 from antiphon.model_defs.codecs.token2wav.config import CODES, FRAMES_PER_CODE, LOOKAHEAD_CODES, MELS, FlowConfig
 from antiphon.model_defs.codecs.token2wav.layers import Gated, joined, narrowed
 from antiphon.model_defs.loading.weights import Weights
@@ -41,13 +41,11 @@ class Encoder:
         unknown = torch.arange(codes.shape[1], device=codes.device) >= known[:, None]
         x = F.embedding(codes, self._codes).masked_fill_(unknown[..., None], 0)
         ahead = F.leaky_relu(F.linear(x.to(self._dtype).unfold(1, LOOKAHEAD_CODES + 1, 1).flatten(2), *self._ahead))
-        edge = SpeechBoundary(at.slots, at.counts // FRAMES_PER_CODE, self._behind.reach)
+        edge = Edge(at.slots, at.counts // FRAMES_PER_CODE, self._behind.reach)
         x = edge.convolve(ahead, self._behind, caches.code_edge, residual=x[:, :-LOOKAHEAD_CODES])
         x, gated = self._code_blocks(x, caches.code_attention, at)
         x = torch.addcmul(x, *gated)
-        x = SpeechBoundary(at.slots, at.counts, self._smooth.reach).convolve(
-            twice(x, 1), self._smooth, caches.frame_edge
-        )
+        x = Edge(at.slots, at.counts, self._smooth.reach).convolve(twice(x, 1), self._smooth, caches.frame_edge)
         x, gated = self._frame_blocks(self._frame_entry(x), caches.frame_attention, at)
         return F.linear(modulated_norm(x, self._norm, 1e-5, gated, self._dtype)[0], *self._out)
 

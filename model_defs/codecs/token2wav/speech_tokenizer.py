@@ -124,6 +124,6 @@ def _loaders(path: Path) -> Loaders:
             elif role and node.name.startswith("/blocks."):
                 name = ".".join((*modules, role))
             else:
-                name = f"{'/quantizer/' * ('quantizer' in node.name)}{tensor}"
+                name = f"/quantizer/{tensor}" if "quantizer" in node.name else tensor
             arrays[name] = stored[tensor].T if stored[tensor].ndim == 2 else stored[tensor]  # MatMul's are [in, out]
     return {name: partial(torch.tensor, array) for name, array in arrays.items()}

@@ -121,7 +121,8 @@ class WorkerSession(SessionCommands):
                 self._responses.append((self._ends, request))
                 if request.tag is not None:
                     self._send(Asked(request.tag))
-            self._ends += isinstance(event, ResponseEnd)
+            if isinstance(event, ResponseEnd):
+                self._ends += 1
             self._send(event)
 
     def _send(self, event: Event) -> None:

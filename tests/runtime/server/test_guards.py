@@ -18,6 +18,7 @@ from websockets.exceptions import InvalidStatus
 from antiphon.scheduler.errors import InvalidInput
 from antiphon.server.app import make_app
 from antiphon.server.config import Config, ServerLimits
+from antiphon.server.protocols.realtime.duplex import DuplexClientEvents
 from antiphon.server.transport.json_fields import parse
 from antiphon.server.worker.client import WorkerClient
 
@@ -240,7 +241,7 @@ def every_field(dice):
 
 def assail(server, seed):
     dice, before = random.Random(seed), server.resources()
-    kinds = [name[3:] for name in dir(Duplex) if name.startswith("on_") and name != "on_session_close"]
+    kinds = [name[3:] for name in dir(DuplexClientEvents) if name.startswith("on_") and name != "on_session_close"]
     with duplex(server) if seed % 2 else calling(server) as caller:
         for _ in range(150):
             known = [event["item"]["id"] for event in caller.events if "item" in event]

@@ -163,7 +163,7 @@ class _Stream:
             raise Unavailable("the server is shutting down")
 
     async def _audio(self, data: bytes) -> None:
-        piece, request = self._pieces[0], self._config.reading
+        piece, request = self._pieces[0], self._config.request
         if piece.sent_bytes is None:
             piece.sent_bytes = 0
             about = {"sentence_text": piece.text.strip(), "format": request.format, "sample_rate": request.rate}
