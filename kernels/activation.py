@@ -10,7 +10,7 @@ from antiphon.kernels.support.tuning import tuned
 
 @checked()
 def swiglu(gate_up: Tensor) -> Tensor:
-    """[N, 2F], gate first, to silu(gate) * up, [N, F]."""
+    """Computes silu(gate) * up, [N, F], from `gate_up` [N, 2F], which has the gate first."""
     if not use_triton(gate_up):
         return swiglu_reference(gate_up)
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2

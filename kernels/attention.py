@@ -1,4 +1,4 @@
-"""Attention over paged keys and values: vLLM's or FlashInfer's kernels on CUDA, torch over the same pages elsewhere."""
+"""Attention over paged keys and values: vLLM's or FlashInfer's kernels on CUDA, and torch elsewhere."""
 
 import functools
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PageLayout:
-    """Where one step's keys are. Make a new one each step: what the layers share is derived once and kept."""
+    """The page tables and lengths of one step's rows. Make a new one each step: it caches what the layers share."""
 
     table: Tensor  # int32 [B, P]
     lengths: Tensor  # int32 [B]: keys, the new ones included
@@ -51,7 +51,7 @@ class PageLayout:
 
 
 def _probe(q: Tensor, pages: Pages, layout: PageLayout, **_: object) -> tuple[str, dict[str, Any]]:
-    """A model's first step has a key or two. This has the same heads and dtypes, over longer and shuffled contexts."""
+    """Makes harder arguments for the start-up check: the same heads and dtypes, over longer and shuffled contexts."""
     width, (page_size, heads), dim = layout.table.shape[1], pages.keys.shape[1:3], pages.dim
     queries = (min(max(layout.queries), 9), 1)
     lengths = [min(length, width * page_size) for length in (_PROBE_KEYS, 7)]
@@ -69,7 +69,7 @@ def _probe(q: Tensor, pages: Pages, layout: PageLayout, **_: object) -> tuple[st
 
 @checked(probe=_probe)
 def paged_attention(q: Tensor, pages: Pages, layout: PageLayout, *, causal: bool = True, window: int = 0) -> Tensor:
-    """[N, H, stored_dim], as `rope_write` returns it, to [N, H, dim].
+    """Attends from queries [N, H, stored_dim], as `rope_write` returns them, over their pages. Returns [N, H, dim].
 
     A row's queries are its last positions. `window` counts the query's own key.
     """
@@ -124,7 +124,7 @@ def paged_attention(q: Tensor, pages: Pages, layout: PageLayout, *, causal: bool
 
 
 def _int4_attention(pages: Pages, shared: dict[str, Any]) -> None:
-    """Below vLLM's own entry, which turns the queries and the result in a dozen launches, for heads of 2 ** n."""
+    """Launches vLLM's int4 kernel directly. vLLM's own entry point would spend a dozen launches on rotations."""
     from vllm.v1.attention.ops.int4_per_token_head import _launch_packed_attn
 
     with _plain_tf32():
@@ -140,7 +140,7 @@ def _int4_attention(pages: Pages, shared: dict[str, Any]) -> None:
 
 @contextmanager
 def _plain_tf32() -> Iterator[None]:
-    """That kernel multiplies in float32. Four bits are exact in TF32, so one product does the work of three."""
+    """Makes Triton multiply float32 in plain TF32, in which four bits are exact: one product in place of three."""
     from triton import knobs
 
     with knobs.language.scope():
@@ -187,7 +187,7 @@ def unified_attention() -> Any:
 
 
 def flashinfer_decode() -> Any:
-    """XQA on an H100 and trtllm-gen on a GB200. FlashInfer's other kernels plan each step on the host."""
+    """Imports FlashInfer's decoding kernel: XQA on H100, trtllm-gen on GB200. Its others plan each step on the host."""
     try:
         from flashinfer.decode import trtllm_batch_decode_with_kv_cache
     except ImportError as error:
@@ -197,7 +197,7 @@ def flashinfer_decode() -> Any:
 
 @functools.cache
 def _workspace(device: torch.device) -> Tensor:
-    """It begins with semaphores, which must start at zero, and which each kernel leaves so."""
+    """FlashInfer's scratch buffer. It begins with semaphores, which must start at zero and are left so."""
     return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
@@ -206,7 +206,7 @@ def _segment_buffers(q: Tensor, kv_heads: int, layout: PageLayout) -> dict[str, 
     split = max(layout.queries) == 1 and rows * kv_heads <= _ENOUGH_PROGRAMS
 
     def buffer(*shape: int) -> Tensor | None:
-        """Allocated per call, so that a captured graph owns it."""
+        """A buffer for partial results. It is allocated per call, so that a captured graph owns it."""
         return q.new_empty((rows, heads, _SEGMENTS, *shape), dtype=torch.float32) if split else None
 
     return {

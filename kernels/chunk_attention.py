@@ -18,7 +18,7 @@ _HEAD_EPS = 1e-5
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """Where each row's frames are, and where they go. Make a new one each step: what layers share is derived once."""
+    """Each row's frames and their cells in the cache. Make a new one each step: it caches what the layers share."""
 
     lanes: Tensor  # int64 [R]: the row's part of the cache
     counts: Tensor  # int64 [R]: its frames, at least 1. The rest of the row is padding
@@ -28,7 +28,7 @@ class Chunk:
 
     @cached_property
     def mask(self) -> Tensor:
-        """Additive, [R, 1, 1, capacity + T]."""
+        """The additive attention mask, [R, 1, 1, capacity + T]."""
         key = torch.arange(self.capacity + self.cells.shape[1], device=self.cells.device)
         unused = (key >= self.lengths[:, None]) & (key < self.capacity)
         hidden = unused | (key >= self.capacity + self.counts[:, None])
@@ -36,7 +36,7 @@ class Chunk:
 
     @cached_property
     def writes(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Rows, frames and cells. Padding repeats the write of its row's last frame, which keeps the shape fixed."""
+        """The rows, frames and cells to store. Padding repeats its row's last frame, which keeps the shape fixed."""
         rows, frames = (torch.arange(size, device=self.cells.device) for size in self.cells.shape)
         frames = torch.minimum(frames, self.counts[:, None] - 1)
         return rows[:, None], frames, self.cells.gather(1, frames)
@@ -44,7 +44,7 @@ class Chunk:
 
 @checked("cache")
 def chunk_attention(qkv: Tensor, q_norm: Affine, k_norm: Affine, cache: Tensor, chunk: Chunk) -> Tensor:
-    """[R, T, 3, H, D] to [R, T, H * D]. Every frame sees its whole chunk and its lane of `cache` [S, 2, H, cells, D].
+    """Attends from `qkv` [R, T, 3, H, D] over its chunk and its lane of `cache` [S, 2, H, cells, D], to [R, T, H * D].
 
     Queries and keys get a LayerNorm per head, and no position. Afterwards the chunk's keys and values are stored,
     rounded to the cache's dtype. The products are in `qkv`'s dtype. Unused cells and padding frames must be finite.
@@ -82,7 +82,7 @@ def chunk_attention_reference(qkv: Tensor, q_norm: Affine, k_norm: Affine, cache
 def _absorb(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, seen: tl.tensor, peak: tl.tensor, mass: tl.tensor, mixed: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One tile of a running softmax. At least one of its keys is `seen`."""
+    """Adds one tile of keys to a running softmax. At least one of them is `seen`."""
     scores = tl.where(seen[None, :], tl.dot(q, tl.trans(k), input_precision="tf32x3"), float("-inf"))
     higher = tl.maximum(peak, tl.max(scores, 1))
     weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
@@ -132,7 +132,7 @@ def _attend(
     BLOCK_FRAMES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """One head of one row. No other program reads its part of the cache, so it can store the chunk once it is done."""
+    """Attends with one head of one row, and then stores the chunk: no other program reads its part of the cache."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     width: tl.constexpr = HEADS * DIM
     operand: tl.constexpr = qkv_ptr.dtype.element_ty

@@ -14,7 +14,7 @@ _BLOCK_CODES = 64
 
 @dataclass(frozen=True, eq=False)
 class Codebooks:
-    """Made by `pack_codebooks`."""
+    """A residual quantiser's codebooks, as `pack_codebooks` lays them out for `nearest_codes`."""
 
     vectors: Tensor  # [K, size, D]
     offsets: Tensor  # [K, size]: half of each squared length. The nearest to x has the least offset - x . vector
@@ -26,7 +26,7 @@ def pack_codebooks(vectors: Tensor) -> Codebooks:
 
 @checked()
 def codebook_sum(codes: Tensor, tables: Tensor) -> Tensor:
-    """[N, D]: the sum over k of tables[k, codes[:, k]], for `tables` [K, size, D]. Codes are clamped to the table."""
+    """Sums tables[k, codes[:, k]] over k, to [N, D], for `tables` [K, size, D]. Codes are clamped to the table."""
     if not use_triton(tables):
         return codebook_sum_reference(codes, tables)
     books, size, dim = tables.shape
@@ -42,7 +42,7 @@ def codebook_sum_reference(codes: Tensor, tables: Tensor) -> Tensor:
 
 @checked()
 def nearest_codes(x: Tensor, books: Codebooks) -> Tensor:
-    """[N, D] to int64 [N, K]. Each book codes what those before it left over. A tie goes to the lowest code.
+    """Quantises [N, D] to int64 [N, K]. Each book codes what those before it left over. A tie goes to the lowest code.
 
     A row that is not finite gets codes that mean nothing, but are in range.
     """
@@ -105,7 +105,7 @@ def _score_codes(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """The best of each block of codes, so that a book is spread over many programs even for one row."""
+    """Finds the best of each block of codes, so that a book is spread over many programs even for one row."""
     row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     block = tl.program_id(1)
     code = block * BLOCK_CODES + tl.arange(0, BLOCK_CODES)[None, :]
@@ -138,7 +138,7 @@ def _choose_code(
     BLOCK: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """The best of a row's blocks, which is then taken from what is left of the row."""
+    """Picks the best of a row's blocks, and subtracts that code's vector from the row's residual."""
     row = tl.program_id(0)
     block = tl.arange(0, BLOCK)
     scores = tl.load(scores_ptr + row * BLOCKS + block, block < BLOCKS, float("inf"))

@@ -19,7 +19,7 @@ EPS = 1e-5  # of every LayerNorm
 def relative_attention(
     qkv: Tensor, ring: Tensor, slots: Tensor, frames: Tensor, positions: Tensor, biases: Tensor
 ) -> Tensor:
-    """[B, 3 H D] to [B, H D], over as many frames as `ring` [S, cells, 2, H, D] holds, the new one included.
+    """Attends from one new frame, [B, 3 H D] to [B, H D], over the frames in `ring` [S, cells, 2, H, D] and itself.
 
     The key at a distance d scores ((q + biases[0]) . k + (q + biases[1]) . positions[d]) / sqrt(D). `positions` is
     [cells, H, D] and `biases` [2, H, D], both float32. `frames` [B] counts the frames before this one.
@@ -59,7 +59,7 @@ def relative_attention_reference(
 
 @checked("ring")
 def gated_conv(x: Tensor, ring: Tensor, slots: Tensor, frames: Tensor, taps: Tensor, norm: Tensor) -> Tensor:
-    """[B, 2 C] to [B, C]: a GLU, a causal depthwise convolution, LayerNorm and SiLU.
+    """The conformer's convolution module, [B, 2 C] to [B, C]: a GLU, a causal depthwise convolution, LayerNorm, SiLU.
 
     `ring` is [S, cells, C]. `taps` [cells, C], newest first, and `norm` [2, C], the gain and the bias, are float32.
     """

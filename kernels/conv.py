@@ -36,7 +36,7 @@ _LEAST_PRODUCTS = 4  # tile products in each split
 
 @dataclass(frozen=True, eq=False)
 class ConvWeight:
-    """Made by `pack_conv`, `pack_conv_strided` or `pack_conv_transpose`."""
+    """A convolution's weight and bias, as `pack_conv`, `pack_conv_strided` or `pack_conv_transpose` lays them out."""
 
     weight: Tensor  # [stride * Cout, Cin, 1, taps], channels last: in memory, [stride * Cout, taps, Cin]
     bias: Tensor | None  # [stride * Cout]
@@ -71,7 +71,7 @@ class ConvWeight:
 
 
 def pack_snake(alpha: Tensor) -> Tensor:
-    """[2, C], for x + sin(alpha * x) ** 2 / alpha: the frequencies, then the gains."""
+    """Packs the constants of x + sin(alpha * x) ** 2 / alpha as [2, C]: the frequencies, then the gains."""
     return torch.stack((alpha.float(), 1 / (alpha.float() + _SNAKE_EPSILON)))
 
 
@@ -123,7 +123,7 @@ def stream_conv(
     half_snake: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """[B, T, Cin] to [B, T * stride, Cout]. With window = cat(state[slots], x), and `state` [S, H >= reach, Cin]:
+    """Convolves [B, T, Cin] to [B, T * stride, Cout]. With `state` [S, H >= reach, Cin], window = cat(state[slots], x):
 
         y[t] = bias + sum_j W_j leaky_relu(window[t + j * dilation], slope) + window[t + skip] + residual[t]
 
@@ -170,7 +170,7 @@ def window_conv(
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """[B, T, Cin] to [B, T * stride, Cout], centred, with zeros before each row and after its `lengths` steps.
+    """Convolves [B, T, Cin] to [B, T * stride, Cout], centred, with zeros before each row and after its `lengths`.
 
     The input goes through leaky ReLU or a `snake` from `pack_snake`. Past a row's end, the output means nothing.
     It has the weight's dtype, unless `dtype` names another.
@@ -338,7 +338,7 @@ def _unpadded_conv(x: Tensor, conv: ConvWeight) -> Tensor:
 
 
 def _image(x: Tensor) -> Tensor:
-    """As an image of height 1, [B, T, C] is already channels last: the layout in which oneDNN is fastest."""
+    """Views [B, T, C] as an image of height 1. It is then channels last, the layout in which oneDNN is fastest."""
     return x.unsqueeze(1).permute(0, 3, 1, 2)
 
 
@@ -352,7 +352,7 @@ def _block_in(x: Tensor) -> int:
 
 
 def _blocks_out(given: Arguments) -> tuple[int, int]:
-    """Registers have room for a wider tile only when the operands are 16 bits."""
+    """The candidate widths of an output tile. Registers have room for the wider only with 16-bit operands."""
     return _block(given["OUTPUTS"], 64), _block(given["OUTPUTS"], 256 // given["weight_ptr"].element_size())
 
 

@@ -12,7 +12,7 @@ from antiphon.kernels.support.tuning import tuned
 
 @checked("cache")
 def depth_attention(qkv: Tensor, cache: Tensor, step: int, unnormed: Unnormed | None = None) -> Tensor:
-    """[B, 3 H D] to [B, H D], with no encoding of position. `cache` is contiguous, [B, steps, 2, H, D].
+    """Attends from one step, [B, 3 H D] to [B, H D], without positions. `cache` is contiguous, [B, steps, 2, H, D].
 
     It stores this `step`'s key and value, and reads only the steps before it. With `unnormed`, `qkv` is normed first.
     """

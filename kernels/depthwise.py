@@ -18,7 +18,7 @@ NORM_EPSILON = 1e-6
 
 @dataclass(frozen=True, eq=False)
 class DepthwiseWeight:
-    """Made by `pack_depthwise` or `pack_depthwise_transpose`."""
+    """A depthwise convolution's weight and bias, as `pack_depthwise` or `pack_depthwise_transpose` lays them out."""
 
     weight: Tensor  # [taps, Cin / Cout, stride, Cout], oldest tap first
     bias: Tensor  # [Cout]
@@ -57,7 +57,7 @@ def stream_depthwise(
     half_snake: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """[B, T, Cin] to [B, T * stride, Cout], causal, with the history in `state` [S, reach, Cin].
+    """Convolves [B, T, Cin] to [B, T * stride, Cout], causally, with the history in `state` [S, reach, Cin].
 
     Then, if asked, LayerNorm with the gain and bias in `norm` [2, Cout], and a `half_snake` as in `stream_conv`.
     The weight and all arithmetic are float32. The output has the input's dtype, unless `dtype` names another.
@@ -144,7 +144,7 @@ def _convolve_depthwise(
     BLOCK_STEPS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
 ) -> None:
-    """A program holds every channel of its output steps, which the norm needs."""
+    """Computes every channel of a few output steps, as the norm needs them all."""
     members: tl.constexpr = CHANNELS // OUTPUTS
     row = tl.program_id(1).to(tl.int64)
     step = tl.program_id(0) * BLOCK_STEPS + tl.arange(0, BLOCK_STEPS)[:, None]

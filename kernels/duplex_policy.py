@@ -40,7 +40,7 @@ UNIT_CHARACTERS = 28  # about what can be said in a second
 
 
 class Cue(IntFlag):
-    """What the host knows at the start of a unit."""
+    """Flags for what the host knows at the start of a unit."""
 
     SPEECH = 1  # this second is not silent
     TEXT = 2  # the user's text has just been read
@@ -50,7 +50,7 @@ class Cue(IntFlag):
 
 
 class Trait(IntFlag):
-    """Of a token. One with neither CONTROL nor BLANK is real text."""
+    """Flags that classify a token. One with neither CONTROL nor BLANK is real text."""
 
     BANNED = 1
     CONTROL = 2
@@ -59,7 +59,7 @@ class Trait(IntFlag):
 
 
 class Field(IntEnum):
-    """A slot's state. All zeros is a new session."""
+    """The columns of a slot's policy state. All zeros is a new session."""
 
     TOKEN = 0  # the latest
     STOPPED = 1  # it ended its unit
@@ -72,6 +72,8 @@ class Field(IntEnum):
 
 
 class Controls(NamedTuple):
+    """The ids of the control tokens that the policy acts on."""
+
     listen: int
     speak: int
     tts_bos: int
@@ -106,7 +108,7 @@ def duplex_policy(
     settings: Tensor,
     keys: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Each row's next token, int64 [B], and whether that ends its unit. `logits` [B, V] may be overwritten.
+    """Chooses each row's next token, int64 [B], and whether that ends its unit. `logits` [B, V] may be overwritten.
 
     `cues` [B] begins a unit, and None goes on with it. `state` is int32 [S, len(Field)]; it and `history` are updated
     in place. `history`, `settings` and `keys` are as for `sample`.
@@ -216,7 +218,7 @@ def _has(flags: Tensor, wanted: IntFlag) -> Tensor:
 
 @jit()
 def _enter(own: tl.tensor, cues_ptr: tl.tensor | None, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The step and what is pending, with any cues applied."""
+    """Loads a slot's step count and pending flags, with any cues applied."""
     step, pending = tl.load(own + _STEP), tl.load(own + _PENDING)
     if cues_ptr is not None:
         step, cues = step * 0, tl.load(cues_ptr + row).to(tl.int32)
@@ -244,7 +246,7 @@ def _survey_unit(
     TILE: tl.constexpr,
     BLOCK_HISTORY: tl.constexpr,
 ) -> None:
-    """The sampler's survey of one tile, which first notes its raw top score, its mass, and any chunk_eos."""
+    """The sampler's first pass over a tile, which also notes its raw top score, its mass and any chunk_eos."""
     groups: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots_ptr + row)

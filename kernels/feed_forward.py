@@ -28,7 +28,7 @@ _SILU, _GELU_TANH = constant(Activation.SILU), constant(Activation.GELU_TANH)
 def activate(
     x: Tensor, kind: Activation, *, gated: bool = False, unnormed: Unnormed | None = None, shares: Shares | None = None
 ) -> Tensor:
-    """[N, F] to the same; or, if `gated`, [N, 2F] with the gate first to kind(gate) * up.
+    """Applies an activation to [N, F]. If `gated`, the input is [N, 2F], gate first, and the result is kind(gate) * up.
 
     With `unnormed`, x is normed first. `shares` weigh the leading columns, an expert's width at a time.
     """
@@ -84,7 +84,7 @@ def activate_to_fp8_reference(x: Tensor, kind: Activation, *, gated: bool = Fals
 
 @checked()
 def route(x: Tensor, router: Tensor, nudge: Tensor, chosen: int, scale: float) -> Tensor:
-    """[N, W] to each expert's share, float32 [N, E]. `router` [E, W] and `nudge` [E] are float32.
+    """Routes rows [N, W] to experts. Returns their shares, float32 [N, E]. `router` [E, W], `nudge` [E] are float32.
 
     The `chosen` experts with the highest sigmoid(router . x) + nudge divide `scale` by their sigmoids. Others get 0.
     """

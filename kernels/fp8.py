@@ -17,6 +17,8 @@ _MOST, _LEAST = constant(FP8_MOST), constant(_LEAST_SCALE)
 
 @dataclass(frozen=True, eq=False)
 class Fp8Rows:
+    """A matrix in fp8, with a scale for each row."""
+
     values: Tensor  # contiguous [N, D]
     scales: Tensor  # float32 [N, 1]
 
@@ -36,7 +38,7 @@ Operand = Tensor | Fp8Rows  # what a `Linear` takes. A kernel that is given `fp8
 
 
 def new_operand(like: Tensor, width: int, fp8: bool) -> tuple[Operand, Tensor, Tensor | None]:
-    """A kernel's result, and the two pointers that it gives to `store_row`."""
+    """Allocates a kernel's result, and returns it with the two pointers that the kernel gives to `store_row`."""
     if not fp8:
         return (out := like.new_empty((len(like), width))), out, None
     return (rows := Fp8Rows.empty(len(like), width, like.device)), rows.values, rows.scales
@@ -44,7 +46,7 @@ def new_operand(like: Tensor, width: int, fp8: bool) -> tuple[Operand, Tensor, T
 
 @checked()
 def to_fp8(x: Tensor) -> Fp8Rows:
-    """[N, D], for rows whose own kernel cannot round them."""
+    """Rounds [N, D] to fp8, for rows whose own kernel cannot."""
     if not use_triton(x):
         return to_fp8_reference(x)
     out, width = Fp8Rows.empty(len(x), x.shape[1], x.device), x.shape[1]
@@ -59,7 +61,7 @@ def to_fp8_reference(x: Tensor) -> Fp8Rows:
 
 @checked()
 def fp8_product(x: Fp8Rows, weight: Fp8Rows, bias: Tensor | None) -> Tensor:
-    """x times the weight's transpose, in bfloat16. 16 must divide both of the weight's sides."""
+    """Multiplies x by the weight's transpose, to bfloat16. 16 must divide both of the weight's sides."""
     if x.values.is_cpu:
         return fp8_product_reference(x, weight, bias)
     # Without fast accumulation, so that sums are float32, as in the reference.
@@ -73,7 +75,7 @@ def fp8_product_reference(x: Fp8Rows, weight: Fp8Rows, bias: Tensor | None) -> T
 
 @jit()
 def store_row(out_ptr: tl.tensor, scales_ptr: tl.tensor | None, x: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """This program's whole row, which is zero past WIDTH. With `scales_ptr`, in fp8."""
+    """Stores this program's whole row, which is zero past WIDTH. With `scales_ptr`, it is stored in fp8."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, x.shape[0])
     if scales_ptr is not None:
         x = x.to(tl.float32)

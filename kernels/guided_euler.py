@@ -10,7 +10,7 @@ from antiphon.kernels.support.tuning import tuned
 
 @checked()
 def guided_euler(x: Tensor, velocities: Tensor, guidance: float, dt: float) -> Tensor:
-    """One step from x [B, ...]. `velocities` is [2B, ...]: each row's conditional one, then its unconditional one."""
+    """Steps from x [B, ...]. `velocities` is [2B, ...]: each row's conditional one, then its unconditional one."""
     if not use_triton(x):
         return guided_euler_reference(x, velocities, guidance, dt)
     x = x.contiguous()

@@ -15,14 +15,14 @@ _LOUDEST = 100.0  # magnitude
 
 
 def fourier_basis(size: int) -> Tensor:
-    """[size + 2, size]: the real then the imaginary parts of a DFT under a Hann window. Row 0 is the window itself."""
+    """A DFT's basis under a Hann window, [size + 2, size]: real parts, then imaginary. Row 0 is the window itself."""
     spectra = torch.fft.rfft(torch.hann_window(size, dtype=torch.float64).diag(), dim=0)
     return torch.cat((spectra.real, spectra.imag)).float().contiguous()
 
 
 @checked()
 def inverse_stft(x: Tensor, basis: Tensor, lengths: Tensor, hop: int, limit: float) -> Tensor:
-    """float32 [B, T, size + 2] to [B, (T - 1) * hop]. Row b has `lengths[b]` centred frames, and zeros after them.
+    """Turns spectra, float32 [B, T, size + 2], into samples [B, (T - 1) * hop]. Row b has `lengths[b]` centred frames.
 
     With x = (a, b), the magnitudes are min(exp(a), 100) and the phases are sin(b). Samples are clamped to `limit`.
     """
@@ -48,7 +48,7 @@ def inverse_stft(x: Tensor, basis: Tensor, lengths: Tensor, hop: int, limit: flo
 
 @checked("state")
 def stream_inverse_stft(x: Tensor, basis: Tensor, state: Tensor, slots: Tensor, hop: int) -> Tensor:
-    """float32 [B, T, size + 2] to [B, T * hop], from half a hop before the first new frame begins.
+    """Turns spectra, float32 [B, T, size + 2], into samples [B, T * hop], from half a hop before the first new frame.
 
     With x = (a, b), the magnitudes are 1 / (exp(-a) + 1 / 100) and the phases are b. Each frame's samples are clipped
     to the window's height. `state` [S, size / hop, size + 2] holds the frames before, and starts as `SILENT`.
@@ -114,7 +114,7 @@ def _pieces(magnitudes: Tensor, phases: Tensor, basis: Tensor) -> Tensor:
 
 @jit()
 def _piece(magnitude: tl.tensor, phase: tl.tensor, column: tl.tensor, band: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """[frames, bins] to [frames, samples], under the window. `column` points to those samples in the basis."""
+    """Turns [frames, bins] into windowed [frames, samples]. `column` points to those samples in the basis."""
     bins: tl.constexpr = SIZE // 2 + 1
     magnitude *= tl.where((band == 0) | (band == bins - 1), 1 / SIZE, 2 / SIZE)[None, :]
     real, imaginary = magnitude * sine(phase + 1.5707963267948966), magnitude * sine(phase)
@@ -138,7 +138,7 @@ def _overlap_add(
     BLOCK_HOPS: tl.constexpr,
     BLOCK_BINS: tl.constexpr,
 ) -> None:
-    """Each hop of output gathers from the frames that cover it, so nothing is written twice."""
+    """Gathers each hop of output from the frames that cover it, so that nothing is written twice."""
     bins: tl.constexpr = SIZE // 2 + 1
     row = tl.program_id(1).to(tl.int64)
     hop = tl.program_id(0) * BLOCK_HOPS + tl.arange(0, BLOCK_HOPS)[:, None]
@@ -186,7 +186,7 @@ def _overlap_add_stream(
     BLOCK_HOPS: tl.constexpr,
     BLOCK_BINS: tl.constexpr,
 ) -> None:
-    """Hop 0 is where the last frame of the history begins. Half of it and half of hop `steps` are output."""
+    """Overlap-add for a stream. Hop 0 starts with the last old frame. Half of it and of hop `steps` are output."""
     bins: tl.constexpr = CHANNELS // 2
     size: tl.constexpr = CHANNELS - 2
     row = tl.program_id(1).to(tl.int64)

@@ -17,7 +17,7 @@ _SPREAD = 64  # channels
 
 
 class Linear:
-    """Before rounding, int8 turns both operands by the same Hadamard matrix.
+    """A linear layer. In int8, both operands are rotated by the same Hadamard matrix before they are rounded.
 
     That leaves their product as it is, and spreads the few huge channels that would otherwise set the step for all.
     """
@@ -66,7 +66,7 @@ def int8_available() -> bool:
 
 @cache
 def _hadamard(size: int) -> Tensor:
-    """Orthonormal. `size` is a power of two."""
+    """An orthonormal Hadamard matrix. `size` is a power of two."""
     if size == 1:
         return torch.ones(1, 1)
     return torch.kron(torch.tensor([[1, 1], [1, -1]]) * 0.5**0.5, _hadamard(size // 2))

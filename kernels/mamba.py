@@ -19,7 +19,7 @@ _VARIES = ["slots_ptr", "starts_ptr", "positions_ptr"]
 
 @dataclass(frozen=True, eq=False)
 class MambaWeights:
-    """All float32. With H heads of P, and G groups with a state of N, the convolution has C = H P + 2 G N channels."""
+    """A layer's float32 constants. H heads of P, and G groups with a state of N, make C = H P + 2 G N channels."""
 
     taps: Tensor  # [K, C]
     conv_bias: Tensor  # [C]
@@ -32,7 +32,7 @@ class MambaWeights:
 
 
 class Rows(NamedTuple):
-    """Whose tokens these are. They are packed end to end."""
+    """The sessions that a batch's tokens belong to. The tokens are packed end to end."""
 
     slots: Tensor  # [B]
     starts: Tensor  # [B + 1]
@@ -42,7 +42,7 @@ class Rows(NamedTuple):
 
 @checked("tails", "state")
 def mamba(projected: Tensor, w: MambaWeights, tails: Tensor, state: Tensor, rows: Rows) -> Tensor:
-    """[tokens, H P + C + H], as gate, convolution input and step, to [tokens, H P].
+    """Runs Mamba-2 on [tokens, H P + C + H], which is the gate, the convolution's input and the step, to [tokens, H P].
 
     `tails` [S, K - 1, C] and `state`, float32 [S, H, P, N], are updated in place. Each slot's part is contiguous.
     """
@@ -161,7 +161,7 @@ def _window(
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """Of the tail followed by the new tokens."""
+    """Reads the convolution's window, which is the slot's tail followed by the new tokens."""
     old = tl.load(tail + index * CHANNELS, inside & (index < (TAPS - 1) * begun), 0.0)
     new = tl.load(fresh + (index - (TAPS - 1)) * WIDTH, inside & (index >= TAPS - 1), 0.0)
     return tl.where(index < TAPS - 1, old, new)
@@ -190,7 +190,7 @@ def _scan(
     BLOCK_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """A tile of one head's state is read once, stays in registers over all of a row's tokens, and is written once."""
+    """Scans a row's tokens with one tile of a head's state, which is read once, kept in registers and written once."""
     slot, start, count, begun = _whose(slots_ptr, starts_ptr, positions_ptr)
     head = tl.program_id(1)
     part, cell = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM), tl.arange(0, BLOCK_SIZE)
@@ -214,7 +214,7 @@ def _scan(
 
 @jit()
 def _softplus(x: tl.tensor) -> tl.tensor:
-    """Steps are often near 0.001, where log(1 + y) would lose most of its digits and a short series loses none."""
+    """Softplus, with a series for small results: steps are often near 0.001, where log(1 + y) loses most digits."""
     y = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0) + tl.where(y < 0.02, y * (1 - y * (1 / 2 - y * (1 / 3 - y / 4))), tl.log(1 + y))
 
@@ -232,7 +232,7 @@ def _gate(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The gate comes first, and the norm is over each group."""
+    """Applies the gate, and then an RMSNorm over each group."""
     token, inside = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK) < GROUP
     channel = tl.program_id(1) * GROUP + tl.arange(0, BLOCK)
     gate = tl.load(projected_ptr + token * WIDTH + channel, inside, 0.0).to(tl.float32)

@@ -16,7 +16,7 @@ Affine = tuple[Tensor, Tensor]  # a norm's gain and shift
 def modulated_norm(
     x: Tensor, affine: Affine, eps: float, gated: tuple[Tensor, Tensor] | None = None, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """With `gated` = (gate [D], branch), s = x + gate * branch. Returns (LayerNorm(s) * gain + shift in `dtype`, s)."""
+    """Returns (LayerNorm(s) * gain + shift in `dtype`, s), where s = x + gate * branch if `gated` has those."""
     if not use_triton(x):
         return modulated_norm_reference(x, affine, eps, gated, dtype)
     x = x.contiguous()

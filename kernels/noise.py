@@ -19,12 +19,12 @@ _MIX_B = 0x94D049BB133111EB - 2**64
 
 
 def noise_key(seeds: Tensor, stream: int) -> Tensor:
-    """int64 [B] keys that give each `stream` of the same seeds its own noise."""
+    """Derives int64 [B] keys that give each `stream` of the same seeds its own noise."""
     return seeds ^ (stream * _INDEX_STRIDE % 2**63)
 
 
 def uniform(keys: Tensor, counters: Tensor, index: Tensor) -> Tensor:
-    """float32 [B, M], strictly between 0 and 1. `keys` and `counters` are [B]; `index` is int64 [B, M] or [M]."""
+    """Uniform noise, float32 [B, M], in the open (0, 1). `keys` and `counters` are [B]; `index` is [B, M] or [M]."""
     if keys.is_cpu:  # a sampler asks for a few dozen values, and a numpy call costs a fifth of a torch one
         bits = torch.from_numpy(_bits(keys.numpy(), counters.long().numpy(), index.numpy()))
     else:
@@ -33,7 +33,7 @@ def uniform(keys: Tensor, counters: Tensor, index: Tensor) -> Tensor:
 
 
 def normal(keys: Tensor, counters: Tensor, index: Tensor) -> Tensor:
-    """float32 [B, M], standard normal, within 5.3 of zero."""
+    """Standard normal noise, float32 [B, M], within 5.3 of zero."""
     return uniform(keys, counters, index).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
 
 

@@ -49,7 +49,7 @@ def normalised(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @jit()
 def normalise(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """Along the last axis, which is zero past DIM. Rounds where the reference does."""
+    """RMSNorm along the last axis, which is zero past DIM. It rounds where the reference does."""
     wide = x.to(tl.float32)
     unit = (wide * tl.rsqrt(tl.sum(wide * wide, -1, keep_dims=True) / DIM + eps)).to(x.dtype)
     return (unit.to(tl.float32) * weight.to(tl.float32)).to(x.dtype)

@@ -99,7 +99,7 @@ def _normed_taps(
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A cell of the edge is read only by the program that replaces it, so it needs no second launch."""
+    """The norm and the taps. Only the program that replaces a cell of the edge reads it, so one launch does."""
     frame, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     column = tl.arange(0, BLOCK)
     inside = column < DIM

@@ -23,7 +23,7 @@ _FP8_MOST, _LEAST = constant(FP8_MOST), constant(_LEAST_SCALE)
 
 @dataclass(frozen=True, eq=False)
 class Pages:
-    """One layer's. A head has `dim` channels, and zeros after them up to `stored_dim`."""
+    """One layer's pages of keys and values. A head has `dim` channels, and zeros after them up to `stored_dim`."""
 
     keys: Tensor  # [pages, page_size, heads, stored_dim], or half as wide in INT4. Each page is contiguous
     values: Tensor
@@ -49,7 +49,7 @@ class Pages:
 
     @property
     def token_bytes(self) -> int:
-        """What attention reads for each key that it sees."""
+        """The bytes that attention reads for each key that it sees."""
         return 2 * (self.keys[0, 0].nbytes + (0 if self.scales is None else self.scales[0, 0, :, 0].nbytes))
 
     def __getitem__(self, pages: slice) -> Self:
@@ -82,7 +82,7 @@ class Pages:
         return self.restore(both.to(dtype))
 
     def write(self, cells: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Each is [N, heads, dim]."""
+        """Stores keys and values, each [N, heads, dim], at `cells`."""
         pages, offsets = cells // self.keys.shape[1], cells % self.keys.shape[1]
         for side, (stored, new) in enumerate(((self.keys, keys), (self.values, values))):
             if self.scales is not None:
@@ -97,7 +97,7 @@ class Pages:
             stored[pages, offsets] = new
 
     def turn(self, x: Tensor) -> Tensor:
-        """[..., dim] to [..., stored_dim]: padded, and for INT4 turned by a Hadamard matrix, which spreads outliers.
+        """Pads [..., dim] to [..., stored_dim], and for INT4 rotates it by a Hadamard matrix, which spreads outliers.
 
         The matrix is of ones, so turning twice multiplies by `turn_size`. Keys and values are stored divided by it.
         """
@@ -106,19 +106,19 @@ class Pages:
         return x if self.dim == self.stored_dim else F.pad(x, (0, self.stored_dim - self.dim))
 
     def restore(self, x: Tensor) -> Tensor:
-        """Widened keys or values, or a sum of them, back to [..., dim]."""
+        """Undoes `turn`: widened keys or values, or a sum of them, go back to [..., dim]."""
         if self.dtype == INT4:
             return x @ _turning(self.dim, self.stored_dim, x.device, x.dtype).T
         return x if self.dim == self.stored_dim else x[..., : self.dim]
 
 
 def page_elements(page_size: int, heads: int, dim: int, dtype: torch.dtype) -> int:
-    """Of a page of keys or of values, with its scales."""
+    """The size of a page of keys or of values, with its scales."""
     return page_size * heads * (_head_elements(dim, dtype) + (0 if dtype.is_floating_point else 4))
 
 
 def _head_elements(dim: int, dtype: torch.dtype) -> int:
-    """A multiple of 16: FlashAttention 4 takes no other, and Triton would load narrow pages a byte at a time."""
+    """A head's stored size: a multiple of 16. FlashAttention 4 takes no other, and Triton would load single bytes."""
     return 16 * cdiv(dim, 32 if dtype == INT4 else 16)
 
 

@@ -17,7 +17,7 @@ from antiphon.kernels.support.tuning import tuned
 
 @dataclass(frozen=True, eq=False)
 class RingStep:
-    """Where each row's T new steps go. Make a new one each call: what layers share is derived once."""
+    """The cells of the ring for each row's T new steps. Make a new one each call: it caches what the layers share."""
 
     slots: Tensor  # int64 [B]
     starts: Tensor  # int64 [B]: the position of the first new step
@@ -27,7 +27,7 @@ class RingStep:
 
     @cached_property
     def positions(self) -> Tensor:
-        """[B, T]."""
+        """The position of each new step, [B, T]."""
         return self.starts[:, None] + torch.arange(self.turns.shape[1], device=self.starts.device)
 
     @cached_property
@@ -37,13 +37,13 @@ class RingStep:
 
     @cached_property
     def held(self) -> Tensor:
-        """[B, capacity]: the position in each cell after the write, or a negative number where there is none yet."""
+        """The position in each cell after the write, [B, capacity], or a negative number where there is none yet."""
         last = self.positions[:, -1:]
         return last - (last - torch.arange(self.capacity, device=last.device)) % self.capacity
 
     @cached_property
     def mask(self) -> Tensor:
-        """Additive, [B, 1, T, capacity]."""
+        """The additive attention mask, [B, 1, T, capacity]."""
         keys, queries = self.held[:, None], self.positions[..., None]
         hidden = (keys < 0) | (keys > queries) | (keys <= queries[:, -1:] - self.span)
         return torch.where(hidden, -torch.inf, 0.0)[:, None]
@@ -56,7 +56,7 @@ def rotate_pairs(x: Tensor, turns: Tensor) -> Tensor:
 
 @checked("ring")
 def ring_attention(qkv: Tensor, ring: Tensor, step: RingStep) -> Tensor:
-    """[B, T, 3, H, D] to [B, T, H * D], causally. Stores the new keys and values in `ring` [S, capacity, 2, H, D].
+    """Attends causally from [B, T, 3, H, D] to [B, T, H * D], and stores keys and values in `ring` [S, cells, 2, H, D].
 
     Cells that the stream has not written are never read.
     """
@@ -102,7 +102,7 @@ def ring_attention_reference(qkv: Tensor, ring: Tensor, step: RingStep) -> Tenso
 
 @jit()
 def _rotated(head: tl.tensor, turns: tl.tensor, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """`head` and `turns` point to a step's first column. A pair's cosine is in its even column, and its sine next."""
+    """Loads a head, rotated. Both point to a step's first column. `turns` has each pair's cosine, then its sine."""
     cos, sin = tl.load(turns + column // 2 * 2, inside, 0.0), tl.load(turns + (column | 1), inside, 0.0)
     partner = tl.load(head + (column ^ 1), inside, 0.0)
     return tl.load(head + column, inside, 0.0) * cos + tl.where(column % 2 == 0, -partner, partner) * sin
@@ -126,7 +126,10 @@ def _attend_ring(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """One query of one head. New keys come from `qkv`, and the cells they replace are out of every query's span."""
+    """One query's attention, for one head.
+
+    New keys come from `qkv`: the cells replaced are out of every query's span.
+    """
     # A row's steps are neighbours in the grid, so that they read its ring together, and from the cache.
     row, step = (tl.program_id(0) // STEPS).to(tl.int64), tl.program_id(0) % STEPS
     head = tl.program_id(1)

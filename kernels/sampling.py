@@ -159,7 +159,7 @@ def _penalise(logits: Tensor, seen: Tensor, penalty: Tensor, rule: Penalty) -> N
 
 
 def _best(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """On the CPU: scores in descending order and their ids, at least the k best and all that tie with the last."""
+    """The CPU's top-k: descending scores and their ids, for at least the k best and all that tie with the last."""
     if k + _TIE_ROOM < scores.shape[1]:
         values, ids = scores.topk(k + _TIE_ROOM)
         if all(kth > last or last == -torch.inf for kth, last in values[:, k - 1 :: _TIE_ROOM].tolist()):
@@ -244,7 +244,7 @@ def choose_token(
     BLOCK_GROUPS: tl.constexpr,
     SPARE_BITS: tl.constexpr,
 ) -> tl.tensor:
-    """The draw from a row that has been surveyed. `own` points to its settings."""
+    """Draws a token from a row that `_survey` has prepared. `own` points to its settings."""
     groups: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
     logits = logits_ptr + row * VOCAB
     shortlist = shortlist_ptr + row * groups
@@ -274,7 +274,7 @@ def choose_token(
 
 @jit()
 def load_scores(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """float32, with NaN as -inf and +inf as the largest finite value."""
+    """Loads logits as float32, with NaN as -inf and +inf as the largest finite value."""
     scores = tl.load(pointers, mask, -float("inf")).to(tl.float32)
     return tl.where(scores == scores, tl.minimum(scores, 3.4028234663852886e38), -float("inf"))
 

@@ -24,7 +24,7 @@ def sandwich_norm(
 def sandwich_norm(
     stream: Tensor, weight: Tensor, eps: float, branch: Branch | None, fp8: bool = False
 ) -> tuple[Operand, Tensor]:
-    """With s = stream + the norm of the `branch`, returns (the norm of s, s). It rounds as `rms_norm` does."""
+    """Returns (the norm of s, s), where s = stream + the norm of the `branch`. It rounds as `rms_norm` does."""
     if branch is None:
         return rms_norm(stream, weight, eps, None, fp8)
     if not use_triton(stream):

@@ -59,7 +59,7 @@ def window_arguments(x: Tensor, state: Tensor | None, slots: Tensor, live: Live 
 
 
 def save_history(window: dict[str, Any]) -> None:
-    """A launch of its own, so that no program overwrites history that another has yet to read."""
+    """Saves the window's end as the history, in a launch of its own, as other programs read the old history."""
     if window["history"]:
         rows, _, channels = window["x_ptr"].shape
         _advance[lambda s: (rows, cdiv(channels, s["BLOCK"]))](**window)
@@ -127,7 +127,7 @@ def read_window(
     channel: tl.tensor,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    """window[index, channel], where `past` and `fresh` point to a row's state and to its x."""
+    """Loads window[index, channel], where `past` and `fresh` point to a row's state and to its x."""
     at = index * CHANNELS + channel
     pointers = fresh - history * CHANNELS + at
     if past is not None:
@@ -178,7 +178,7 @@ def _advance(
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program owns a row's channels for all of its history, and moves them down oldest first."""
+    """Shifts a row's history. One program owns some channels for all of it, and moves them down oldest first."""
     row = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     past = state_ptr + tl.load(slots_ptr + row) * slot_stride

@@ -63,7 +63,7 @@ class SpeechStarted(Event):
 
 @dataclass(slots=True)
 class SpeechBoundary(Event):
-    """Private, for sessions with a `TurnDetection`: the caller began or ceased to speak, at this second of its audio."""
+    """Private, with a `TurnDetection`: the caller began or ceased to speak, at this second of its audio."""
 
     speaking: bool
     seconds: float

@@ -1,4 +1,4 @@
-"""A session's input: pieces of audio and text, cut into requests by marks."""
+"""A session's input: pieces of audio and text, cut into requests by commits."""
 
 import math
 from collections import deque
@@ -15,7 +15,7 @@ _SPLIT = ". A piece this long never will: split it"
 
 
 class Note:
-    """Something for the model that keeps its place in the input. It takes room in the queue as text does."""
+    """A message from the server to the model, in order with the caller's input. It takes queue room as text does."""
 
     def __len__(self) -> int:
         return 1
@@ -39,7 +39,7 @@ class Request:
 
 
 class InputQueue:
-    """Bounded, in order, and ended only by the sentinel."""
+    """A session's bounded queue of input, which only the sentinel ends."""
 
     def __init__(self, limits: Limits, rate: int) -> None:
         self.rate = rate
@@ -99,7 +99,7 @@ class InputQueue:
         return earlier
 
     def forget(self, request: Request) -> None:
-        """For a request that has been taken whole, and whose response went out under one split from it."""
+        """Drops a request that has been taken whole, and whose response went out under one split from it."""
         self.requests.remove(request)
 
     def oldest_audio(self) -> float:

@@ -22,7 +22,7 @@ CPU_PACE, GPU_PACE = Pace(1.0, 0.0, None), Pace(0.2, 0.02, 0.6)
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Every bound is a setting. Those that default to None are chosen by the model for its device."""
+    """The bounds that a runtime keeps. Those that default to None are chosen by the model for its device."""
 
     sessions: int | None = None  # open at once
     live_sessions: int | None = None  # each reserves 1/n of the tick

@@ -1,4 +1,4 @@
-"""Who holds which KV page. The tensors are elsewhere: they follow `edits` and `copies` before each launch."""
+"""Which session holds which KV page. The tensors are elsewhere: they follow `edits` and `copies` before each launch."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -40,11 +40,11 @@ class PagePool:
 
     @property
     def free(self) -> int:
-        """Pages that no session holds. A cached prefix gives way as soon as its pages are needed."""
+        """The number of pages that no session holds. A cached prefix gives way as soon as its pages are needed."""
         return self.size - len(self._holders)
 
     def unshared(self, pages: int, prefix: Prefix | None) -> int:
-        """Of a session's `pages`, those that no other session has reserved for the same prefix."""
+        """How many of a session's `pages` no other session has reserved for the same prefix."""
         return pages - prefix.tokens // PAGE_TOKENS if prefix and prefix in self._keepers else pages
 
     def extend(self, count: int) -> None:

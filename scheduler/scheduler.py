@@ -21,7 +21,7 @@ _nesting = attrgetter("depth")
 
 
 class Scheduler:
-    """Drive it with `wave = next_wave(now)`, run that, then `complete(wave, rows, now)`."""
+    """Runs sessions' coroutines. Call `wave = next_wave(now)`, run it, then call `complete(wave, rows, now)`."""
 
     def __init__(
         self, limits: Limits, *, lookahead: bool = False, pace: Pace = CPU_PACE, order: type[Waves] = Waves
@@ -68,7 +68,7 @@ class Scheduler:
         return session
 
     def touch(self, session: SessionCore) -> None:
-        """The caller has sent, read, cancelled or closed. It takes effect before the session next runs."""
+        """Notes that a caller has sent, read, cancelled or closed. That takes effect before the session next runs."""
         self._touched[session] = None
 
     def wake_at(self) -> float:
@@ -116,7 +116,7 @@ class Scheduler:
                     self._settle(session)
 
     def fail(self, wave: list[StageCall], error: Exception) -> None:
-        """A stage raised: the sessions in that batch end, and no others."""
+        """Ends the sessions of a batch whose stage raised, and no others."""
         for call in wave:
             self._abort(call.task.session, error)
             self._settle(call.task.session)
@@ -201,7 +201,7 @@ class Scheduler:
         session.end(Reason.ERROR, error)
 
     def _finish(self, session: SessionCore, done: Done) -> None:
-        """Every ending passes through here, once."""
+        """Ends a session: stops its tasks, frees what it holds, and sends its `Done`. Every ending comes here."""
         try:
             session.root.stop()
         except Exception as error:  # raised by the model's own clean-up
@@ -214,7 +214,7 @@ class Scheduler:
         self.finished.append(session)
 
     def _release(self, session: SessionCore) -> None:
-        """A step in flight may still write to the slot. Whatever reuses it is launched later, so runs later."""
+        """Frees a session's slot and pages. A step in flight may still write there, but any reuse runs later."""
         for table in session.pages.values():
             table.release()
         for request in session.input.requests:

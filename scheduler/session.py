@@ -25,6 +25,8 @@ _EPSILON = 1e-7  # seconds: more than rounding, and less than a sample
 
 
 class Kind(Enum):
+    """How a model's output follows from its input."""
+
     SPEECH = auto()  # text to audio: the response begins with a request's first piece
     TURN = auto()  # speech or text, answered once it is committed
     FRAME = auto()  # audio alone, with a frame out for each frame in
@@ -45,13 +47,15 @@ class SessionPlan:
 
 
 class KeyedLocks(NamedTuple):
-    """What sessions share, so that they can wait for each other."""
+    """Locks by key, which all sessions share, so that one can wait for another."""
 
     waiting: dict[Hashable, list[SessionCore]]  # behind the one whose turn it is
     touch: Callable[[SessionCore], None]
 
 
 class SessionCore:
+    """A session's state in the scheduler, and the interface through which a model's coroutine receives and sends."""
+
     def __init__(self, plan: SessionPlan, slot: int, limits: Limits, locks: KeyedLocks, pace: Pace) -> None:
         self.kind = plan.kind
         self.live = plan.live
@@ -145,11 +149,11 @@ class SessionCore:
     # The model's side.
 
     def call(self, stage: Schedulable, *inputs: Any) -> StageCall:
-        """Await it for this session's row of the stage's outputs."""
+        """A call of a stage. Await it for this session's row of the stage's outputs."""
         return StageCall(stage, self.running, inputs)
 
     def repeat(self, stage: Schedulable, first: tuple[Any, bool] | None = None) -> Repeat:
-        """Iterate it, to its end, for the values of a stage that returns (value, stop), after a prefill's `first`."""
+        """The steps of a stage that returns (value, stop), after a prefill's `first`. Iterate it to its end."""
         repeat = Repeat(stage, self.running)
         if first:
             value, repeat.stopped = first
@@ -164,7 +168,7 @@ class SessionCore:
 
     @coroutine
     def until_at_most(self, at: float, condition: Condition) -> Generator[Alarm, None, None]:
-        """The same, but not past the time `at`. Only live sessions have a clock."""
+        """Waits for the condition, but not past the time `at`. Only live sessions have a clock."""
         assert self.live
         if self.now < at and not condition():
             yield Alarm(condition, at)
@@ -242,7 +246,7 @@ class SessionCore:
             self.reason = Reason.CAPPED if reason is Reason.CAPPED else Reason.COMPLETE
 
     async def accompany(self, request: Request, work: Work) -> None:
-        """`respond` for frame models. A cancel ends the response and begins another, and `work` goes on."""
+        """Runs `work` as a frame model's response. A cancel ends that and begins another, and `work` goes on."""
         self.deadline = max(self.dry_at, self.now)
         task = self.spawn(work)
         task.request = request

@@ -34,7 +34,7 @@ class Alarm(NamedTuple):
 
 
 class StageCall:
-    """One row of a coming batch."""
+    """One session's call of a stage: a row of a coming batch."""
 
     __slots__ = ("inputs", "queued", "stage", "task")
 

@@ -1,4 +1,4 @@
-"""Who runs next: the stage that the most urgent call waits on, for everyone who waits on it."""
+"""The order of batches: next is the stage that the most urgent call waits on, for every call that waits on it."""
 
 import math
 from collections import defaultdict
@@ -21,7 +21,7 @@ def is_live_frame(call: StageCall) -> bool:
 
 
 class Waves:
-    """Calls wait in lanes. Those in one lane have the same stage and shape, so they can share a batch."""
+    """Picks each wave. Calls wait in lanes, and those in one lane have the same stage and shape, so they can batch."""
 
     def __init__(self, prefill_tokens: int, pace: Pace) -> None:
         self._lanes: defaultdict[object, _Lane] = defaultdict(list)
@@ -79,14 +79,14 @@ class Waves:
         return session.deadline
 
     def _may_prefill(self, heads: dict[object, StageCall], now: float) -> bool:
-        """A frame is one step, so it can wait for several prefill waves. A cohort has too many for each to wait."""
+        """Whether a prefill wave may run. A frame is one step, so it can wait for several; a cohort cannot."""
         if now < self._owed_since + self._pace.prefill_seconds:
             cohort = any(head.stage.phase is not None and head.task.session.live for head in heads.values())
             return not cohort and all(is_live_frame(heads[key]) for key in self._owed)
         return not self._owed
 
     def _not_held(self, heads: dict[object, StageCall], now: float) -> dict[object, StageCall]:
-        """Leaves one lane of each cohort: there is one for live calls, and one for the others."""
+        """The lanes that may run: those outside a cohort, and one of each cohort. Live calls form their own."""
         free = {key: head for key, head in heads.items() if head.stage.phase is None}
         for live in (True, False):
             if cohort := {k: head for k, head in heads.items() if k not in free and head.task.session.live is live}:
@@ -95,7 +95,7 @@ class Waves:
         return free
 
     def _next_of(self, cohort: dict[object, StageCall], now: float) -> object:
-        """Its earliest phase, so that no call runs ahead. Calls at phase 0 wait, and become the next cohort.
+        """A cohort's lane of the earliest phase, so that no call runs ahead. Calls at phase 0 wait for the next cohort.
 
         But one with nothing playing need not wait for calls that all have audio in hand. They wait for it, once.
         """

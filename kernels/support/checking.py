@@ -39,7 +39,7 @@ def checking() -> Iterator[dict[str, str]]:
 def checked(
     *updates: str, rows: int = 4, spoils: str = "", probe: Callable[..., tuple[str, dict[str, Any]]] | None = None
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """For a kernel `f` beside its `f_reference`.
+    """Decorates a kernel `f`, so that `checking` can compare it with the `f_reference` beside it.
 
     It `updates` some arguments in place, within their first `rows`, and `spoils` another. A `probe` takes its
     arguments, and gives the back end's name and harder arguments to compare on.
@@ -78,7 +78,7 @@ def checked(
 
 
 def _widened(values: list[Any]) -> Iterator[Tensor]:
-    """Pages, and whatever else has scales, are compared by the numbers that they stand for."""
+    """Yields the values as tensors. Pages, and whatever else has scales, become the numbers that they stand for."""
     for value in values:
         yield from [value] if isinstance(value, Tensor) else as_tuple(value.widened())
 
@@ -88,7 +88,7 @@ def as_tuple(outputs: Any) -> tuple[Any, ...]:
 
 
 def difference(got: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
-    """The largest in any pair, as a share of the largest expected value. Infinite for whole numbers, or a stray NaN."""
+    """The largest error in any pair, as a share of the largest expected value. Unequal integers or a NaN give inf."""
     errors = [0.0]
     for one, other in zip(got, expected, strict=True):
         if not one.is_floating_point():

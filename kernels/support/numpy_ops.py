@@ -34,7 +34,7 @@ def rope_write(qkv: Tensor, cells: Tensor, k_pages: Tensor, v_pages: Tensor, cos
 
 
 def attend_once(q: Tensor, k_pages: Tensor, v_pages: Tensor, pages: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """One query, [1, H, D], over its `pages` with an additive `mask`."""
+    """Attends from one query, [1, H, D], over its `pages` with an additive `mask`."""
     (_, _, kv_heads, dim), places = k_pages.shape, pages.numpy()
     k = k_pages.numpy().take(places, 0).reshape(-1, kv_heads, dim)
     v = v_pages.numpy().take(places, 0).reshape(-1, kv_heads, dim)

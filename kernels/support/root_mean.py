@@ -9,7 +9,7 @@ Unnormed = tuple[Tensor, float]  # the rows [N, W] that went into the product, a
 
 
 def norm_factors(unnormed: Unnormed) -> Tensor:
-    """float32 [N, 1]."""
+    """Each row's reciprocal root mean square, float32 [N, 1]."""
     rows, eps = unnormed
     return torch.rsqrt(rows.float().square().mean(1, keepdim=True).add_(eps))
 
@@ -27,7 +27,7 @@ def unnormed_arguments(unnormed: Unnormed | None) -> dict[str, object]:
 
 @jit()
 def norm_factor(row: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """`row` points to its first column."""
+    """One row's reciprocal root mean square. `row` points to its first column."""
     column = tl.arange(0, BLOCK)
     x = tl.load(row + column, column < WIDTH, 0.0).to(tl.float32)
     return tl.rsqrt(tl.sum(x * x) / WIDTH + eps)

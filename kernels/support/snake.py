@@ -8,7 +8,7 @@ from antiphon.kernels.support.triton_api import jit, tl
 
 
 def half_snake_(x: Tensor, snake: Tensor) -> Tensor:
-    """In place. `snake` is from `pack_snake`."""
+    """Applies the half snake in place. `snake` is from `pack_snake`."""
     waving, leaking = x[..., : snake.shape[1]], x[..., snake.shape[1] :]
     waving.addcmul_((waving * snake[0]).sin_().square_(), snake[1])
     F.leaky_relu_(leaking, 0.01)
@@ -17,7 +17,7 @@ def half_snake_(x: Tensor, snake: Tensor) -> Tensor:
 
 @jit()
 def snaked(x: tl.tensor, snake_ptr: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
-    """Of float32. Channels from `CHANNELS` on pass unchanged."""
+    """Applies the snake to float32. Channels from `CHANNELS` on pass unchanged."""
     frequency = tl.load(snake_ptr + channel, channel < CHANNELS, 0.0)
     gain = tl.load(snake_ptr + CHANNELS + channel, channel < CHANNELS, 0.0)
     wave, _turns = folded_sine(x * frequency)

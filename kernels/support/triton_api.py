@@ -42,7 +42,7 @@ def jit(varying: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
 
 
 def constant(value: float) -> Any:
-    """A kernel can read a module's number only in this form."""
+    """Wraps a module's number as a `tl.constexpr`, the only form in which a kernel can read it."""
     return tl.constexpr(int(value) if isinstance(value, int) else value) if INSTALLED else value
 
 

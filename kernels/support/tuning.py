@@ -40,7 +40,7 @@ _search: ContextVar["_Search | None"] = ContextVar("search", default=None)
 
 
 class Tuned:
-    """Launched as the Triton kernel `fn` is, less the settings. A callable grid gets them with the arguments."""
+    """A Triton kernel `fn` that supplies its own launch settings. A callable grid gets them with the arguments."""
 
     def __init__(self, fn: Any, sm_100: int, columns: dict[str, Column]) -> None:
         self.fn, self.columns = fn, columns
@@ -77,12 +77,12 @@ class Tuned:
 
 
 def tuned(sm_100: int = 0, **columns: Column) -> Callable[[Any], Tuned]:
-    """Each setting has a value for each candidate. Untuned, an H100 takes the first, and a GB200 the one named."""
+    """Gives a kernel candidate launch settings, a column each. Untuned, H100 takes the first, GB200 `sm_100`."""
     return lambda kernel: Tuned(kernel, sm_100, columns)
 
 
 def row_warps(block: str, *elements: int) -> Column:
-    """For a kernel that holds a row of `block` values: the warps that give each thread about so many elements."""
+    """Candidate warp counts for a row of `block` values, which give each thread about so many `elements`."""
     return lambda given: tuple(min(max(given[block] // (32 * each), 1), 16) for each in elements)
 
 
@@ -93,7 +93,7 @@ def architecture(device: torch.device) -> int:
 
 
 def graph_ms(work: Callable[[], object]) -> float:
-    """On the current card, the median of 21 replays. Inputs that fit the L2 cache stay in it."""
+    """Times `work` in a CUDA graph: the median of 21 replays. Inputs that fit the L2 cache stay in it."""
     work()  # compiles
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):

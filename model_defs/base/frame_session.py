@@ -34,7 +34,7 @@ class FrameSession(ABC):
         return False
 
     def take_reply(self, reply: str) -> None:
-        """A tool's reply, at its place in the audio."""
+        """Takes the reply to a tool call, at its place in the audio."""
         raise AssertionError("a model without tools is sent no replies")
 
     async def run(self) -> None:

@@ -39,7 +39,7 @@ Counts = tuple[int, ...] | Packing  # new tokens in each row
 
 @dataclass(frozen=True)
 class SlotState:
-    """`values[slot]` belongs to one session. With `fill` None, its stage never reads what it has not written."""
+    """A tensor with a row for each slot, which a new session finds set to `fill`. With None it is left as it was."""
 
     values: Tensor
     fill: float | None
@@ -47,7 +47,7 @@ class SlotState:
 
 @dataclass(frozen=True)
 class Span:
-    """Where one step's new tokens go."""
+    """The positions and page cells of one step's new tokens."""
 
     slots: Tensor  # [B]
     positions: Tensor  # [N]
@@ -56,7 +56,7 @@ class Span:
 
 
 def upload(values: object, device: torch.device) -> Tensor:
-    """Whole numbers from the host, without waiting for the device."""
+    """Copies whole numbers from the host to the device, without waiting for the device."""
     return torch.tensor(values, dtype=torch.int64, pin_memory=device.type == "cuda").to(device, non_blocking=True)
 
 
@@ -90,7 +90,7 @@ class Memory:
     def slot_state(
         self, *shape: int, dtype: torch.dtype = torch.float32, fill: float | None = 0, spare: int = 0
     ) -> Tensor:
-        """`spare` rows follow the last slot, and belong to no session."""
+        """A tensor with one row of this shape per slot, set to `fill` for each new session. `spare` rows follow."""
         values = self.zeros(self.sessions + 1 + spare, *shape, dtype=dtype)
         self.states.append(SlotState(values.fill_(fill) if fill else values, fill))
         return values
@@ -99,7 +99,7 @@ class Memory:
         return _zeros(shape, dtype, self.device)
 
     def allocate_pages(self, free_bytes: float = math.inf, short: Mapping[str, int] | None = None) -> None:
-        """Last, once the weights are in: a full context for every session, or as many pages as fit."""
+        """Allocates the pages, once the weights are in: a full context for every session, or as many pages as fit."""
         counts = self.page_counts(self.sessions, free_bytes, short or {})
         if not self.pages and not self._holds_a_context(counts):
             raise AtCapacity(
@@ -110,7 +110,7 @@ class Memory:
             cache.allocate(self.pages or count)
 
     def page_counts(self, sessions: int, free_bytes: float, short: Mapping[str, int]) -> list[int]:
-        """For each cache. Every session first gets the pages of a `short` call, by cache, and then a share of the rest.
+        """The pages for each cache. Every session first gets those of a `short` call, and then a share of the rest.
 
         A short call may fill one cache and barely use another, so shares of full contexts alone would waste pages.
         """
@@ -141,7 +141,7 @@ class Memory:
 
 
 class PagedKV:
-    """Keys and values, with a page table and a length per slot. `pages` [2, layers, pages, ...] holds all `layers`.
+    """A paged KV cache, with a page table and a length per slot. `pages` [2, layers, pages, ...] holds all `layers`.
 
     vLLM's int4 attention is causal only, so any other cache takes int8 in its place.
     """
@@ -204,7 +204,7 @@ class PagedKV:
         return self.table[slots, positions // PAGE_TOKENS].long() * PAGE_TOKENS + positions % PAGE_TOKENS
 
     def read(self, slots: Tensor, counts: tuple[int, ...]) -> PageLayout:
-        """For `counts` queries in each row over what is there already."""
+        """The layout for `counts` queries in each row over the keys that are there already."""
         return self._layout(slots, self.lengths[slots].clamp_min(1), self._starts(counts), counts)
 
     def _starts(self, counts: tuple[int, ...]) -> Tensor:

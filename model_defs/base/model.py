@@ -1,4 +1,4 @@
-"""What the engine asks of a model."""
+"""The `Model` base class, and what a model is built from."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -28,12 +28,14 @@ Sources = str | Mapping[str, str] | None  # of weights: one checkpoint, one for 
 
 @contextmanager
 def computing_on(device: torch.device) -> Iterator[None]:
-    """For any thread that runs a model: both settings belong to the thread."""
+    """Enters inference mode and selects the device. Both belong to the thread, so each model thread needs it."""
     with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         yield
 
 
 class Precision(StrEnum):
+    """The number format of a model's weights and arithmetic."""
+
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
     INT8 = "int8"  # the matrices of autoregressive stages, on x86; everything else stays float32
@@ -51,7 +53,7 @@ class Precision(StrEnum):
 
 @dataclass(frozen=True)
 class Setup:
-    """Everything that a model is built from."""
+    """Everything that a model is built from: its weights' source, its precision, the limits, and the session memory."""
 
     weights: Sources
     precision: Precision
@@ -64,7 +66,7 @@ class Setup:
 
     @property
     def heavy_batch(self) -> int:
-        """For stages bound by arithmetic: on a CPU, a batch of them only keeps its most urgent row waiting."""
+        """The largest batch for a stage bound by arithmetic. On a CPU, a batch only keeps its first row waiting."""
         return 1 if self.device.type == "cpu" else 32
 
 
@@ -113,7 +115,7 @@ class Model(ABC):
 
     @abstractmethod
     def plan(self, settings: Any) -> SessionPlan:
-        """Prepares one session from a checked `settings_type`, on the caller's thread. It may load a voice, or refuse."""
+        """Prepares one session from checked settings, on the caller's thread. It may load a voice, or refuse."""
 
     def session_plan(
         self,

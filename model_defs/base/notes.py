@@ -7,7 +7,7 @@ from antiphon.scheduler.inputs import Note
 
 @dataclass(frozen=True)
 class TurnDetection:
-    """How a live session finds the caller's turns. With one, it reports each `SpeechBoundary`, and `Heard` after each stop."""
+    """How a live session finds the caller's turns. It reports each `SpeechBoundary`, and `Heard` after each stop."""
 
     on: bool = True
     threshold: float = 0.5

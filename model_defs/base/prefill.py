@@ -17,6 +17,8 @@ EMBEDDING = -1  # in place of a token
 
 
 class Backbone(Protocol):
+    """A decoder over paged keys and values: embeddings in, hidden states out."""
+
     kv: PagedKV
     width: int
 
@@ -24,7 +26,7 @@ class Backbone(Protocol):
 
 
 class Prefill(PromptStage):
-    """A position's input is its tokens, one for each stream, and then an embedding that EMBEDDING selects."""
+    """The stage that reads a prompt. A position's input is a token for each stream, then an embedding for EMBEDDING."""
 
     def __init__(
         self, name: str, backbone: Backbone, embed: Callable[[Tensor], Tensor], streams: int, chunk_tokens: int

@@ -16,6 +16,8 @@ PENALTY_WINDOW = 64  # latest tokens of the reply
 
 
 class Sampling(NamedTuple):
+    """The settings of token sampling."""
+
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
@@ -42,6 +44,8 @@ def token_mask(vocabulary: int, tokens: Iterable[int], device: torch.device) -> 
 
 
 class Sampler:
+    """Draws each session's tokens, and keeps its last token, stop flag, cap and history in slot state."""
+
     def __init__(self, memory: Memory, name: str, stops: Tensor, banned: Tensor | None) -> None:
         self.name = name
         self.banned = banned
@@ -60,7 +64,7 @@ class Sampler:
             self._settings[slots] = settings
 
     def choose(self, slots: Tensor, logits: Tensor, positions: Tensor, banned: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Returns (token, stop). The position is the noise counter, so it moves only when a step is kept."""
+        """Draws each row's (token, stop). The position is the noise counter, so it moves only if a step is kept."""
         keys = stream_keys(self._memory, slots, self.name)
         tokens = sample(logits, slots, self._settings, keys, positions, history=self._history, banned=banned)
         remaining = self._remaining[slots] - 1
@@ -72,7 +76,7 @@ class Sampler:
         return tokens, stopped
 
     def step(self, decode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> "Step":
-        """`decode(slots, tokens)` gives logits and positions."""
+        """Makes the stage of one decoding step. `decode(slots, tokens)` gives logits and positions."""
 
         def advance(slots: Tensor) -> tuple[Tensor, Tensor]:
             return self.choose(slots, *decode(slots, self.tokens[slots]), self.banned)
@@ -81,7 +85,7 @@ class Sampler:
 
 
 class Step(Stage):
-    """For `Session.repeat`. `advance(slots)` gives each row's (token, stop), and notes the stop in `stopped[slot]`."""
+    """The stage that `SessionCore.repeat` runs. `advance(slots)` gives each row's (token, stop), and sets `stopped`."""
 
     graphed = True
 

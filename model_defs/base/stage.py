@@ -12,7 +12,7 @@ PACKED_CALLS = 12  # of those rows. The others share the padding, which then fit
 
 
 class Stage(ABC):
-    """Each input of a call is a numpy array or a Python number, and reaches `forward` with a batch axis in front.
+    """One batched step of a model. A call's inputs are numpy arrays or Python numbers, and gain a batch axis in front.
 
     Calls share a batch when their first inputs have one shape. No stage reads a tensor's values on the host.
     """
@@ -29,7 +29,7 @@ class Stage(ABC):
 
     @abstractmethod
     def forward(self, slots: Tensor, *inputs: Any, **lengths: Any) -> Outputs:
-        """`slots` is int64 [B], and each output is [B, ...]. Padding rows have slot 0 and all-zero inputs."""
+        """Runs a batch: `slots` is int64 [B], each output [B, ...]. Padding rows have slot 0 and all-zero inputs."""
 
     def examples(self) -> list[tuple[Any, ...]]:
         """One call's inputs, for each shape of a graphed stage and for some shape of any other.

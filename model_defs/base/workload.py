@@ -18,6 +18,8 @@ class StageRate(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
+    """How often a typical call runs each stage, and what the simulation takes the stages to return."""
+
     rates: Mapping[Stage, StageRate]  # of the graphed stages that recur
     scripts: Mapping[Stage, Script] = field(default_factory=dict)  # for stages whose outputs steer the coroutine
     full_seconds: float | None = None  # in which a call fills its context, if the model takes `age_seconds`
@@ -34,6 +36,6 @@ class ScriptedTokens:
         return self.step(slot)
 
     def step(self, slot: int) -> tuple[int, bool]:
-        """A lookahead past the stop gets a token too, which is discarded."""
+        """The slot's next (token, stop). A lookahead past the stop gets a token too, which is discarded."""
         tokens = self._remaining[slot]
         return (tokens.pop() if tokens else 0), not tokens

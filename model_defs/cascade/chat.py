@@ -29,7 +29,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class SessionConfig:
-    """What is settled when a session opens."""
+    """A session's instructions, context size and sampling."""
 
     instructions: list[Message]
     opening: tuple[int, ...]  # the tokens that every prompt with these instructions begins with
@@ -52,6 +52,8 @@ class SessionConfig:
 
 
 class Chat:
+    """A session's history, and the thinker's replies to it."""
+
     def __init__(self, s: SessionCore, thinker: Thinker, config: SessionConfig) -> None:
         self.history: list[Exchange] = []
         self._s, self._thinker = s, thinker
@@ -60,7 +62,7 @@ class Chat:
         self.follow(config)
 
     def follow(self, config: SessionConfig) -> None:
-        """From the next reply on. The pages keep as much of the old prompt as the new one begins with."""
+        """Takes new settings, from the next reply on. The pages keep what the old and new prompts both begin with."""
         thinker, self._config = self._thinker, config
         self._settings = np.array(config.sampling, np.float32)
         frame = len(thinker.format.encode([*config.instructions, Message("user", "")]))
@@ -110,7 +112,7 @@ class Chat:
                 return token, stop
 
     def _prompt(self) -> list[int]:
-        """When the context is full, most of the history goes at once: what stays has to be fed again."""
+        """The tokens to answer. If the context is full, most of the history goes at once: what stays is fed again."""
         for exchange in self.history[:-1]:
             self._cut_to_heard(exchange)
         last = self.history[-1]
@@ -146,7 +148,7 @@ class Chat:
 
 
 def _characters_within(reply: list[tuple[str, float]], heard_seconds: float) -> int:
-    """Whole words only. Within a phrase, time is taken to be even over its characters."""
+    """How many characters of whole words were heard. Within a phrase, time is taken to be even over its characters."""
     kept = 0
     for text, seconds in reply:
         if seconds > heard_seconds + 1e-3:

@@ -30,7 +30,7 @@ _END = "<|endoftext|>"
 
 
 class Ear(Stage):
-    """As a stage: encodes a window of audio, and chooses the transcript's first token."""
+    """The speech recogniser. As a stage, it encodes a window of audio, and chooses the transcript's first token."""
 
     name = "ear.encode"
     prefill = True
@@ -77,7 +77,7 @@ class Ear(Stage):
         return self._sampler.choose(slots, logits, positions, self._first_mask)
 
     async def transcribe(self, s: SessionCore, samples: Samples) -> str:
-        """Up to 30 s. A short window is much cheaper, but can loop; then the whole window is used after all."""
+        """Transcribes up to 30 s. A short window is much cheaper, but can loop; then the whole window is used."""
         steps = math.ceil((len(samples) / FRAME_SAMPLES + PADDING_FRAMES) / WINDOW_STEP_FRAMES)
         frames = min(steps * WINDOW_STEP_FRAMES, FRAMES)
         cap = min(TOKENS_PER_SECOND * (len(samples) // RATE + 2), self._most_tokens)

@@ -28,7 +28,7 @@ TURN_CHARACTERS = 100_000  # only the end of a longer turn could be in the think
 
 @dataclass(frozen=True)
 class NewSettings(Note):
-    """New settings. The listener takes its part, and hands the note on with the turns."""
+    """A note of new settings. The listener takes its part, and hands the note on with the turns."""
 
     detection: TurnDetection | None
 
@@ -40,7 +40,7 @@ class Turn(NamedTuple):
 
 
 class Listener:
-    """Speech and text enter by this one door. `turns` holds each until it has been answered."""
+    """Turns speech and text into the user's turns. `turns` holds each until it has been answered."""
 
     def __init__(self, s: SessionCore, vad: VoiceActivity, ear: Ear, detection: TurnDetection | None) -> None:
         self.turns: deque[Turn] = deque()

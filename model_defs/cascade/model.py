@@ -1,4 +1,4 @@
-"""Listen, think, speak."""
+"""The model `cascade`: voice activity, speech recognition, a language model and a voice, one after another."""
 
 import logging
 import math
@@ -158,7 +158,7 @@ async def _type(s: SessionCore, chat: Chat) -> Reason:
 
 
 async def _speak(s: SessionCore, chat: Chat, voice: Voice) -> Reason:
-    """The thinker writes on, and stays in its batch, while the voice speaks the phrases that are finished."""
+    """Speaks a reply as it is written. The thinker stays in its batch while the voice speaks the finished phrases."""
     phraser, speaker = Phraser(eager=True, english=voice.english), Speaker(s, voice)
     phrases: deque[Phrase] = deque()
 
@@ -183,7 +183,7 @@ async def _speak(s: SessionCore, chat: Chat, voice: Voice) -> Reason:
 
 
 def cascade_parts(weights: Sources) -> dict[str, str]:
-    """A lone checkpoint is the thinker. A folder may hold any of the parts, each in a folder of that name."""
+    """The source of each part. A lone checkpoint is the thinker; a folder may hold parts in folders of their names."""
     if not isinstance(weights, str):
         if unknown := set(weights or ()) - PARTS.keys():
             raise Unsupported(f"cascade has no part named {min(unknown)!r}: its parts are {', '.join(PARTS)}")

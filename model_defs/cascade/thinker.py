@@ -23,7 +23,7 @@ TINY_REPLY_TOKENS = 24
 
 
 class Thinker(PromptStage):
-    """As a stage: feeds a chunk of a prompt, and chooses the token that would follow it."""
+    """The language model. As a stage, it reads a chunk of a prompt, and chooses the token that would follow it."""
 
     name = "thinker.prefill"
 

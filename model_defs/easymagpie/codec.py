@@ -27,7 +27,7 @@ _WIDE = 256  # outputs. Layers this wide come before most of the upsampling, so 
 
 @dataclass(frozen=True)
 class CodecConfig:
-    """Named as in the converter's config.json, with the sizes that it assumes."""
+    """The codec's sizes, named as in the converter's config.json, with the defaults that it assumes."""
 
     input_filters: int = 768
     hidden_filters: int = 1536
@@ -55,7 +55,7 @@ TINY_CODEC = CodecConfig(16, 16, 0, (2,), (16,), (9, 7, 7), (8, 4, 2), resblock_
 
 
 class Codec(Stage):
-    """Codes to float32 samples, with products in the precision's `codec_dtype`."""
+    """The codec's stage: codes to float32 samples, with products in the precision's `codec_dtype`."""
 
     name = "codec"
     graphed = True
@@ -81,7 +81,7 @@ class Codec(Stage):
         return [(np.zeros((size, self._codebooks), np.int64), False) for size in CHUNK_SIZES]
 
     def forward(self, slots: Tensor, codes: Tensor, first: Tensor) -> Tensor:
-        """`codes` [B, T, codebooks] to [B, T * hop]. Rows that are `first` start from silence."""
+        """Decodes `codes` [B, T, codebooks] to [B, T * hop]. Rows that are `first` start from silence."""
         self._stack.state.index_fill_(0, slots * first, 0)  # the other rows clear the scratch slot
         x = self._digits[codes.clamp(0, len(self._digits) - 1)].flatten(2)
         return self._stack(slots, x).flatten(1).clamp_(-1, 1)
@@ -98,7 +98,7 @@ def _load(source: str, setup: Setup) -> tuple[CodecConfig, Weights]:
 
 
 def _digits(levels: tuple[int, ...]) -> Tensor:
-    """[codes, digits]: each code's digits, least significant first, centred and scaled to about -1 to 1."""
+    """Each code's digits, [codes, digits], least significant first, centred and scaled to about -1 to 1."""
     digits = np.stack(np.unravel_index(np.arange(math.prod(levels)), levels, order="F"), 1)
     return torch.from_numpy(digits / (np.array(levels) // 2) - 1).float()
 

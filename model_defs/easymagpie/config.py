@@ -40,7 +40,7 @@ class Config:
 
     @classmethod
     def from_json(cls, config: dict[str, Any]) -> Self:
-        """With the defaults of NVIDIA's server."""
+        """Reads a config.json, with the defaults of NVIDIA's server."""
 
         def get(key: str, default: Any) -> Any:
             return default if config.get(key) is None else config[key]
@@ -76,7 +76,7 @@ class Config:
 
     @property
     def columns(self) -> int:
-        """Codes in a row."""
+        """The number of codes in a row."""
         return self.codebooks * self.stack
 
 

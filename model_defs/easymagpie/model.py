@@ -104,7 +104,7 @@ class EasyMagpie(Model):
         return self.session_plan(settings, converse, {self.parts.talker.lead.backbone.kv.pool: pages_for(context)})
 
     def workload(self) -> Workload:
-        """Its speech ends as soon as it may. A generated tokenizer makes a token of each byte, which is as long."""
+        """A typical call, whose speech ends as soon as it may. With a token for each byte, that is about as long."""
         c, talker, codec = self.parts.config, self.parts.talker, self.parts.codec
 
         def step(slot: int, tokens: object, position: int, drawn: int, may_end: int, settings: object) -> object:

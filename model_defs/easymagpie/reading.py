@@ -35,6 +35,8 @@ class Parts:
 
 
 class Reading:
+    """Reads one request aloud, as one or more utterances."""
+
     def __init__(
         self, s: SessionCore, parts: Parts, words: Words, voice: Voice, settings: NDArray[np.float32], cadence: int
     ) -> None:
@@ -112,7 +114,7 @@ class Reading:
             self._due = next(self._chunks)
 
     async def _open(self, utterance: "_Utterance", token: int) -> None:
-        """No output of the opening steps is fed back, so they are read together, as a prompt."""
+        """Collects the opening tokens, and reads them together as a prompt: no output of those steps is fed back."""
         c, tokens = self._parts.config, utterance.opening
         tokens.append(EMBEDDING if token == ABSENT else token)
         utterance.step += 1
@@ -121,7 +123,7 @@ class Reading:
             await self._parts.prefill.feed(self._s, np.array(tokens)[:, None], nothing, len(self._voice.tokens))
 
     async def _decode(self, count: int) -> None:
-        """As one chunk of audio. The codec has a few shapes, and is causal, so any count is a sum of them."""
+        """Decodes and sends `count` frames. The codec is causal, with a few shapes, so any count is a sum of them."""
         pieces = []
         while count:
             size = max(size for size in CHUNK_SIZES if size <= count)
@@ -133,7 +135,7 @@ class Reading:
 
 
 class _Utterance:
-    """The delays. Phonemes begin some steps after the text, and codes some steps after that, each from its BOS."""
+    """One utterance's inputs. Phonemes begin some steps after the text, and codes some after that, each at BOS."""
 
     def __init__(self, c: Config) -> None:
         self.step, self.over = 0, False

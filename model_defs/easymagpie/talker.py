@@ -20,7 +20,7 @@ ABSENT = -1  # a channel that adds nothing
 
 
 class Lead(Stage):
-    """A step before the speech begins, which needs no codes. Its input is a token for each column of each channel."""
+    """The stage of a step before the speech, which draws no codes. Its input is a token for each channel's columns."""
 
     name = "talker.lead"
     graphed = True
@@ -38,7 +38,7 @@ class Lead(Stage):
         self._phonemes = p
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """The first columns of the channels, or all of them."""
+        """Embeds the first columns of the channels, or all of them."""
         return self._table[(tokens + self._starts[: tokens.shape[1]]) * (tokens != ABSENT)].sum(1)
 
     def examples(self) -> list[tuple[Any, ...]]:
@@ -48,7 +48,7 @@ class Lead(Stage):
         return self.advance(slots, tokens, position)[1]
 
     def advance(self, slots: Tensor, tokens: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
-        """The hidden state, and the phonemes. They are greedy."""
+        """Steps the backbone. Returns the hidden state, and the phonemes, which are chosen greedily."""
         p, kv = self._phonemes, self.backbone.kv
         kv.lengths[slots] = position
         hidden = self.backbone(self.embed(tokens), kv.append(slots, (1,) * len(slots)))
@@ -63,7 +63,7 @@ class Lead(Stage):
 
 
 class Talker(Stage):
-    """The whole step. A small transformer draws the row's codes, one after another."""
+    """The stage of a whole step, in which a small transformer draws the row's codes, one after another."""
 
     name = "talker"
     graphed = True
@@ -103,7 +103,7 @@ class Talker(Stage):
     def forward(
         self, slots: Tensor, tokens: Tensor, position: Tensor, drawn: Tensor, may_end: Tensor, settings: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """`drawn` counts the rows of this response, for the noise. EOS is masked unless `may_end` is 1."""
+        """Runs a step. `drawn` counts the rows of this response, for the noise. EOS is masked unless `may_end` is 1."""
         hidden, phonemes = self.lead.advance(slots, tokens, position)
         x, count, columns = (self._into(hidden) if self._into else hidden) + self._first, len(slots), len(self.heads)
         caches = x.new_empty(len(self._layers), count, *self._cache_shape)
@@ -126,13 +126,13 @@ class _Layer:
         self._down = weights.residual(weights.get("pos_ff.o_net.conv.weight", width, 4 * width, 1)[..., 0])
 
     def __call__(self, x: Tensor, cache: Tensor, column: int) -> None:
-        """In place."""
+        """Applies the layer to x, in place."""
         self._out(x, depth_attention(self._qkv(F.layer_norm(x, x.shape[1:], self._norms[0])), cache, column))
         self._down(x, F.gelu(self._up(F.layer_norm(x, x.shape[1:], self._norms[1])), approximate="tanh"))
 
 
 def _projection(weights: Weights, name: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor] | None:
-    """A checkpoint has none between equal widths."""
+    """Loads a projection. A checkpoint has none between equal widths."""
     if outputs == inputs:
         return None
     return weights.exact(f"{name}.weight", outputs, inputs), weights.exact(f"{name}.bias", outputs)

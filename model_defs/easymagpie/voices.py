@@ -27,7 +27,7 @@ class Voice:
 
 
 class Voices:
-    """`task` is the rows that come before every voice: one, or none."""
+    """The checkpoint's voices, by name. `task` is the rows that come before every voice: one, or none."""
 
     def __init__(self, folder: Path | None, tokenizer: Tokenizer, task: NDArray[np.float32]) -> None:
         self._tokenizer, self._task = tokenizer, task
@@ -63,7 +63,7 @@ class Voices:
         return voices
 
     def _registered(self, folder: Path) -> dict[str, Voice]:
-        """A voice is `name` in its first language, and `name:language` in each."""
+        """The voices that contexts.json lists. Each is `name` in its first language, and `name:language` in each."""
         registry, voices = read_json(folder / "contexts.json"), dict[str, Voice]()
         tensors = safetensors_loaders(folder / "contexts.safetensors")
         with reading(folder / "contexts.json"):

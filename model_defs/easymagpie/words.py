@@ -1,4 +1,4 @@
-"""Text that is cut anywhere, to the tokens that it would have had whole."""
+"""Tokenises text that is cut anywhere, to the tokens that it would have had whole."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -31,7 +31,7 @@ class Word(NamedTuple):
 
 
 class Words:
-    """A word is given out as soon as the next character shows that it has ended."""
+    """Cuts streamed text into words. Each is given out as soon as the next character shows that it has ended."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -50,7 +50,7 @@ class Words:
             yield Word(text, self.encode(text), after_stop)
 
     def _spoken(self, text: str) -> str:
-        """Without symbols. One that joins two words becomes a space, which only the next character can show."""
+        """Removes symbols. One that joins two words becomes a space, which only the next character can show."""
         text = self._edge + _UNSEEN.sub("", text)
         spoken: str = _UNSPOKEN.sub("", _BETWEEN_WORDS.sub(" ", text))[1:]
         bare = _TRAILING.sub("", text)

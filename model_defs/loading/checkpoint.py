@@ -16,6 +16,8 @@ log = logging.getLogger("antiphon")
 
 
 class Checkpoint:
+    """A model's files, in a folder or in a repository on the hub."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         self.folder = Path(source) if Path(source).is_dir() else None
@@ -23,7 +25,7 @@ class Checkpoint:
             raise WeightsError(f"weights {source!r} are not a folder, a hub id (owner/name), 'random' or 'tiny'")
 
     def find(self, name: str) -> Path | None:
-        """None if the checkpoint has no such file. A file in the hub's cache is used without asking the network."""
+        """A file's path, or None if there is no such file. One in the hub's cache is used without the network."""
         if self.folder:
             return self.folder / name if (self.folder / name).is_file() else None
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache

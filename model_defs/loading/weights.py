@@ -26,7 +26,7 @@ _MOST_NAMED = 5
 
 
 class Weights:
-    """With no `loaders`, each tensor is noise seeded by its name. `weights / "x"` is the part under the prefix `x.`."""
+    """A checkpoint's tensors, or with no `loaders`, noise seeded by name. `weights / "x"` is the part under `x.`."""
 
     least_fp8 = 2**22  # weights in a matrix. Halving a smaller one saves less time than a launch takes
 
@@ -47,16 +47,16 @@ class Weights:
         return self.stored(name, *shape).to(self.device, self.precision.dtype)
 
     def exact(self, name: str, *shape: int) -> Tensor:
-        """In float32, at every precision."""
+        """A tensor in float32, at every precision."""
         return self.stored(name, *shape).to(self.device, torch.float32)
 
     def buffer(self, name: str, generated: Tensor) -> Tensor:
-        """One that noise cannot stand in for. A checkpoint's takes the place of `generated`, in its shape and dtype."""
+        """A tensor that noise cannot stand in for: the checkpoint's or else `generated`, in the latter's dtype."""
         found = generated if self._loaders is None else self.stored(name, *generated.shape)
         return found.to(self.device, generated.dtype)
 
     def stored(self, name: str, *shape: int) -> Tensor:
-        """In the checkpoint's own dtype, and not always on the device yet."""
+        """A tensor in the checkpoint's own dtype, and not always on the device yet."""
         name = self._prefix + name
         if self.device.type == "meta" and self._loaders is None:
             return torch.empty(shape, dtype=self.precision.dtype, device="meta")
@@ -75,7 +75,7 @@ class Weights:
         return self._loaders is not None and self._prefix + name in self._loaders
 
     def shape(self, name: str) -> torch.Size:
-        """For checkpoints that come without their sizes."""
+        """A stored tensor's shape, for checkpoints that come without their sizes."""
         if not self._loaders or not self.has(name):
             raise WeightsError(f"{self.source} lacks the tensor {self._prefix}{name}")
         return self._loaders[self._prefix + name]().shape
@@ -96,14 +96,14 @@ class Weights:
         return Linear(weight, bias, int8=self.precision is Precision.INT8)
 
     def layer_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """For a matrix within a decoder's layer. Only those may be in fp8: an ear's or a head's never is."""
+        """A linear layer within a decoder's layer. Only those may be in fp8: an ear's or a head's never is."""
         large = weight.numel() >= self.least_fp8 and not any(side % 16 for side in weight.shape)
         return (
             Linear(weight, bias, fp8=True) if large and self.precision is Precision.FP8 else self.linear(weight, bias)
         )
 
     def residual(self, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """(stream, x) to stream + x times the weight, in place. The product makes the sum, which saves a launch."""
+        """Makes a layer that adds x @ weight.T to a stream, in place. The product makes the sum, saving a launch."""
         if self.precision is not Precision.INT8:
             return partial(Tensor.addmm_, mat2=weight.T)
         product = self.linear(weight)
@@ -117,7 +117,7 @@ class Weights:
 
 
 def safetensors_loaders(*paths: Path) -> Loaders:
-    """Each tensor is copied out of a mapping of its own, so that loading never keeps a whole file resident."""
+    """A loader for each tensor of these files. Each maps the file anew, so that a whole file is never kept resident."""
 
     def load(path: Path, name: str) -> Tensor:
         with safe_open(path, "pt") as file:
@@ -132,7 +132,7 @@ def safetensors_loaders(*paths: Path) -> Loaders:
 
 
 def load_tensors(path: Path, data: bytes | None = None) -> Any:
-    """From a file of `torch.save`, or its `data`. One that would run code or build other objects is refused."""
+    """Loads a file of `torch.save`, or its `data`. One that would run code or build other objects is refused."""
     with reading(path):
         try:
             return torch.load(path if data is None else BytesIO(data), "cpu", weights_only=True)
@@ -159,7 +159,7 @@ def checkpoint_loaders(checkpoint: Checkpoint) -> Loaders:
 
 
 def _noise(source: str, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Scaled so that a signal keeps its size through a layer."""
+    """A generated tensor, scaled so that a signal keeps its size through a layer."""
     generator = torch.Generator(device).manual_seed(zlib.crc32(f"{source}/{name}".encode()))
     values = torch.randn(shape, generator=generator, device=device)
     if name.endswith("original0"):  # the length of each row of a normed weight

@@ -25,7 +25,7 @@ log = logging.getLogger("antiphon")
 
 
 class Tick(Stage):
-    """A frame's samples to those of its codes."""
+    """The stage that encodes a frame, and decodes its codes."""
 
     name = "tick"
     graphed = True
@@ -42,7 +42,7 @@ class Tick(Stage):
 
 
 class Call(FrameSession):
-    """The codec holds nothing back, so a stalled caller needs no silence, and the last frame needs none after it."""
+    """A loopback session. The codec holds nothing back, so it never needs to be fed silence."""
 
     def __init__(self, s: SessionCore, tick: Tick) -> None:
         super().__init__(s, RATE)

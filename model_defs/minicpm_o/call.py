@@ -22,6 +22,8 @@ _SILENCE = Second(np.zeros(UNIT_SAMPLES, np.float32))
 
 
 class Call:
+    """A session's conversation, a unit at a time."""
+
     def __init__(
         self,
         s: SessionCore,
@@ -57,13 +59,13 @@ class Call:
         return bool(feed.marks or feed.second)
 
     async def _hear(self, second: Second, request: Request) -> None:
-        """A second before its request's commit. A turn that begins here is a response of its own."""
+        """Hears a second before its request's commit. A turn that begins here is a response of its own."""
         if tokens := await self._begin(second, request):
             self._answered = request
             await self._speak(self._s.input.split(request), tokens)
 
     async def _answer(self, mark: Mark) -> None:
-        """Text forces an answer, and speech allows one. Either gets the silence that this takes."""
+        """Answers a committed request, with any silence it needs. Text forces an answer, and speech allows one."""
         s, request, patience = self._s, mark.request, PATIENCE_UNITS
         if (tail := mark.tail) is not None:
             mark.tail = None
@@ -115,7 +117,7 @@ class Call:
             await self._begin(second, request)
 
     async def _await_second(self, request: Request, due: float) -> None:
-        """Until the caller's next second has come, or silence must stand in: without a clock, only after a mark."""
+        """Waits for the caller's next second, or until silence must stand in: if not live, only after a commit."""
         s, feed = self._s, self._feed
         if not s.live:
             await s.until(lambda: feed.marks or feed.second or request.cancelled)
@@ -123,13 +125,13 @@ class Call:
             await s.until_at_most(due, lambda: feed.second or self._feeding.done or request.cancelled)
 
     def _second(self, hurry: bool) -> Second:
-        """Only playback may `hurry` the caller's audio. Units that race ahead would shred it, so they leave it be."""
+        """The next second to hear. Only playback may `hurry` the caller's audio: units that race would shred it."""
         if (second := self._feed.take()) is not None:
             return second
         return self._feed.hurry() if hurry else _SILENCE
 
     async def _begin(self, second: Second, request: Request) -> list[int]:
-        """A unit outside any turn. Its tokens if they open one, and none if it listens."""
+        """Runs a unit outside any turn. Returns its tokens if they open one, and none if it listens."""
         if request.cancelled:
             self._interrupt()
         forced = bool(self._forced) or second.hushed or Cue.LISTEN in self._cues
@@ -148,7 +150,7 @@ class Call:
         return await self._context.unit(second.samples, cues)
 
     def _interrupt(self) -> None:
-        """The next unit listens, which ends any open turn, and nothing from before is answered."""
+        """Makes the next unit listen, which ends any open turn, and leaves all that came before unanswered."""
         self._cues, self._spoken_to, self._context.answering = Cue.LISTEN | Cue.FORGET, False, False
 
 

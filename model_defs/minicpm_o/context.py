@@ -23,7 +23,7 @@ _HELD = HEAD_TOKENS - 1  # the latest tokens wait for the next unit, so that eve
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """What is settled when a session opens."""
+    """A session's opening tokens and voice, its context size and its sampling."""
 
     tokens: list[int]
     voice: NDArray[np.float32]  # a row for each EMBEDDING
@@ -50,6 +50,8 @@ class _Entry(NamedTuple):
 
 
 class Context:
+    """Feeds a session's units and written turns to the thinker, and slides its window."""
+
     def __init__(self, s: SessionCore, ear: Ear, thinker: Thinker, prompt: Prompt) -> None:
         self.answering = False  # the latest written turn, which the window keeps meanwhile
         self._s, self._ear, self._thinker, self._prompt = s, ear, thinker, prompt

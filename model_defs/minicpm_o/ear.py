@@ -27,7 +27,9 @@ _PEAK_UNITS = 32
 
 
 class StreamingMel:
-    """The reference takes the mel of its whole buffer for each unit. All that old audio decides is the floor, 8 below
+    """The log-mel of a stream, a unit at a time.
+
+    The reference takes the mel of its whole buffer for each unit. All that old audio decides is the floor, 8 below
     the buffer's peak, so this keeps only the peak of each unit.
     """
 
@@ -38,7 +40,7 @@ class StreamingMel:
         self._ring = torch.arange(_PEAK_UNITS, device=memory.device)
 
     def __call__(self, slots: Tensor, samples: Tensor, unit: Tensor) -> Tensor:
-        """[B, mels, 104]: the unit's 100 columns, with two of context on each side."""
+        """The unit's 100 columns, with two of context on each side: [B, mels, 104]."""
         window = torch.cat([self._past[slots], samples[:, :-_UNREAD_SAMPLES]], 1)
         self._past[slots] = samples[:, -self._past.shape[1] :]
         levels = self.log_mel.levels(F.pad(window, (0, _HALF_WINDOW - whisper.HOP), "reflect"))
@@ -57,7 +59,7 @@ class StreamingMel:
 
 
 class Ear(Stage):
-    """Leaves each unit's embeddings in `heard`, for the thinker."""
+    """The audio encoder's stage. It leaves each unit's embeddings in `heard`, for the thinker."""
 
     name = "ear"
     graphed = True
@@ -78,7 +80,7 @@ class Ear(Stage):
         return [(np.zeros(UNIT_SAMPLES, np.float32), 1, UNIT_FRAMES)]
 
     def forward(self, slots: Tensor, samples: Tensor, unit: Tensor, kept: Tensor) -> Tensor:
-        """`unit` counts the session's units from 0, and `kept` frames of the earlier ones are in the pages."""
+        """Encodes a unit. `unit` counts them from 0, and `kept` frames of the earlier ones are in the pages."""
         self.kv.lengths[slots] = kept
         frames = self._encoder.stream(self.mel(slots, samples, unit), unit == 0, self.kv, slots)
         self.heard[slots] = self._project(frames)
@@ -92,6 +94,6 @@ class Ear(Stage):
         return self._project(self._encoder(mel, seconds <= seconds[:, None]))[0]
 
     def _project(self, frames: Tensor) -> Tensor:
-        """The reference pools last. The second layer is linear, so pooling before it is a fifth of the work."""
+        """Pools and projects frames. The reference pools last, but the second layer is linear, so this saves work."""
         pooled = self._first(frames).relu_().unflatten(1, (-1, UNIT_FRAMES // UNIT_EMBEDDINGS)).mean(2)
         return self._second(pooled)

@@ -32,7 +32,7 @@ class Mark:
 
 
 class Feed:
-    """All of `marks` come before `second`. Without a clock, nothing is read past a mark until it has been answered."""
+    """A session's input, as seconds and marks. `marks` come before `second`. If not live, it waits at each mark."""
 
     def __init__(self, s: SessionCore, context_tokens: int) -> None:
         self.marks: deque[Mark] = deque()

@@ -19,7 +19,9 @@ class SpeechStages(NamedTuple):
 
 
 class Reply:
-    """The call puts a unit's tokens in `unit`, and waits until they have gone out. So a cancel, which stops `deliver`,
+    """Sends one turn's text and speech.
+
+    The call puts a unit's tokens in `unit`, and waits until they have gone out. So a cancel, which stops `deliver`,
     never catches the thinker in the middle of a unit.
     """
 
@@ -50,7 +52,7 @@ class Reply:
         return reason if self.worded else Reason.EMPTY
 
     async def _send(self, tokens: list[int]) -> None:
-        """What a unit holds decides, and never its terminator: speak, text and turn_eos may well end in listen."""
+        """Sends a unit. Its content decides, not its terminator: speak, text and turn_eos may end in listen."""
         vocabulary, controls = self._vocabulary, self._vocabulary.controls
         self.over = tokens[-1:] == [controls.turn_eos]
         self._remaining -= len(tokens)

@@ -30,7 +30,7 @@ _RECENT = 64  # inputs kept for a restart: more than one unit's
 
 
 class Talker(Stage):
-    """As a stage: feeds a unit's condition and chooses its first code.
+    """The talker. As a stage, it reads a unit's condition and chooses its first code.
 
     The condition is padded at its end to one shape. Attention is causal, and the codes overwrite the padding.
     """
@@ -66,7 +66,7 @@ class Talker(Stage):
     def forward(
         self, slots: Tensor, tokens: Tensor, skipped: Tensor, count: Tensor, kept: Tensor, bounds: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """`tokens` are `count` of the unit's, from the one after the `skipped`, and then audio BOS."""
+        """Begins a unit. `tokens` are `count` of the unit's, from the one after the `skipped`, and then audio BOS."""
         places = (skipped[:, None] + self._rows).clamp_max(self._thoughts.shape[1] - 1)
         meaning = F.normalize(self._second(self._first(self._thoughts[slots[:, None], places]).relu_()), dim=-1)
         x = self._texts[tokens] + meaning.masked_fill((self._rows >= count[:, None])[..., None], 0)
@@ -79,14 +79,14 @@ class Talker(Stage):
         return self._choose(slots, hidden)
 
     def most_positions(self, seconds: float | None) -> int:
-        """Of a turn with at most `seconds` of audio. Its first unit may have none, and the codec holds some back."""
+        """The positions that a turn of `seconds` needs. Its first unit may have no audio, and the codec lags."""
         most = self.config.talker.positions
         if seconds is None:
             return most
         return min(most, (math.ceil(seconds) + 2) * (CONDITION_ROWS + UNIT_CODES) + self.config.drain_codes)
 
     def feed(self, slots: Tensor, x: Tensor) -> Tensor:
-        """[B, T, width] to the same."""
+        """Runs the backbone on [B, T, width]."""
         span = self.kv.append(slots, (x.shape[1],) * len(slots))
         self.recent[slots[:, None], span.positions.view(x.shape[:2]) % _RECENT] = x
         return self.llama(x.flatten(0, 1), span).view(x.shape)

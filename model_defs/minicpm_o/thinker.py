@@ -21,7 +21,7 @@ HEAD_TOKENS = 3  # before a unit's audio: the last unit's terminator, its </unit
 
 
 class Thinker(Stage):
-    """As a stage: feeds the head of a unit and what the ear has heard, and chooses the unit's first token."""
+    """The language model. As a stage, it reads a unit's head and what the ear heard, and chooses the first token."""
 
     name = "thinker.unit"
     graphed = True

@@ -63,7 +63,7 @@ class Vocabulary:
         return not self._traits[token] & int(Trait.CONTROL)
 
     def is_word(self, token: int) -> bool:
-        """Text that is more than white space."""
+        """Whether a token is text that is more than white space."""
         return not self._traits[token] & int(Trait.CONTROL | Trait.BLANK)
 
     def system(self, instructions: str, voiced: bool) -> tuple[list[int], list[int]]:
@@ -74,7 +74,7 @@ class Vocabulary:
         return [self._start, *self._encode(f"system\n{instructions}")], [self._end]
 
     def user(self, text: str) -> list[int]:
-        """A written turn, up to where its answer begins."""
+        """The tokens of a written turn, up to where its answer begins."""
         opening = [*self._encode("\n"), self._start]
         return [*opening, *self._encode(f"user\n{text}"), self._end, *opening, *self._encode("assistant\n")]
 

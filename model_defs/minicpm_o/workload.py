@@ -56,6 +56,6 @@ def _flow(slot: int, codes: NDArray[np.int64], known: int, final: bool) -> tuple
 
 
 def _vocoder(slot: int, mel: object, frames: int, first: bool, final: bool) -> tuple[NDArray[np.float32], int]:
-    """An utterance's first chunk holds back the overlap, and its last gives it up."""
+    """Scripts the vocoder. An utterance's first chunk holds back the overlap, and its last gives it up."""
     count = (frames + (OVERLAP_FRAMES if final else 0) - (OVERLAP_FRAMES if first else 0)) * FRAME_SAMPLES
     return np.zeros(count, np.float32), count

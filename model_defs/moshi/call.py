@@ -21,7 +21,7 @@ PAUSE_FRAMES = 25  # without text, after which it has finished speaking
 
 @dataclass(frozen=True, eq=False)
 class SessionConfig:
-    """What is settled when a session opens."""
+    """A session's prompt, window and sampling."""
 
     rows: NDArray[np.int64]  # all but the last two are prefilled. The first tick is forced to those two
     embeddings: NDArray[np.float32]
@@ -33,6 +33,8 @@ class SessionConfig:
 
 
 class Call(FrameSession):
+    """A session of Moshi or PersonaPlex."""
+
     def __init__(
         self, s: SessionCore, prefill: Prefill, tick: Tick, decode: Callable[[int], str], config: SessionConfig
     ) -> None:
@@ -65,7 +67,7 @@ class Call(FrameSession):
         return speech, text
 
     async def _step(self, samples: Samples, hears: bool) -> tuple[Samples, int]:
-        """At position 0 the delayed codes have not begun, so that frame is silence."""
+        """Runs one tick. At position 0 the delayed codes have not begun, so that frame is silence."""
         config = self._config
         if self._kept >= config.window + (0 if config.pinned else PAGE_TOKENS - 1):
             self._pages.drop(pages_for(len(config.rows)) if config.pinned else 0)

@@ -25,12 +25,12 @@ class Temporal:
         self._starts = torch.tensor(starts, device=weights.device)
 
     def embed(self, rows: Tensor) -> Tensor:
-        """[N, STREAMS] to [N, width]."""
+        """Embeds a token of each stream, [N, STREAMS], to [N, width]."""
         return self._table[rows + self._starts].sum(1)
 
 
 class Depth:
-    """Each step has weights of its own."""
+    """The depth transformer, which has weights of its own for each step."""
 
     def __init__(self, config: Config, weights: Weights) -> None:
         c, outer, steps = config.depth, config.temporal, range(CODEBOOKS)
@@ -57,7 +57,7 @@ class Depth:
 
 
 class _DepthLayer:
-    """Six launches, and none is a norm: each gain is in the matrix after it, and the kernel after that divides."""
+    """A layer in six launches, with no norm: each gain is in the next matrix, and the next kernel divides."""
 
     def __init__(self, c: LlamaConfig, weights: Weights, step: int, qkv: Tensor, out: Tensor) -> None:
         def after(norm: str, matrix: Tensor) -> Linear:
@@ -69,7 +69,7 @@ class _DepthLayer:
         self._eps = c.eps
 
     def __call__(self, x: Tensor, cache: Tensor, step: int) -> None:
-        """In place."""
+        """Applies the layer to x, in place."""
         self._out(x, depth_attention(self._qkv(x), cache, step, (x, self._eps)))
         self._down(x, activate(self._gate_up(x), Activation.SILU, gated=True, unnormed=(x, self._eps)))
 

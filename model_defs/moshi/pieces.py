@@ -10,7 +10,7 @@ MARKERS = 4  # the end of padding, BOS, EOS and padding come first, and are neve
 
 
 class Pieces:
-    """SentencePiece; or, with no checkpoint, a token for each byte."""
+    """The text tokenizer: SentencePiece or, with no checkpoint, a token for each byte."""
 
     def __init__(self, checkpoint: Checkpoint | None) -> None:
         self._model = None
@@ -29,7 +29,7 @@ class Pieces:
         return list(self._model.encode(text)) if self._model else [MARKERS + byte for byte in text.encode()]
 
     def decoder(self) -> Callable[[int], str]:
-        """Text for each token of one call. A character that spans tokens comes with its last."""
+        """A function from each token of one call to its text. A character that spans tokens comes with its last."""
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         return lambda token: decode(self._spellings[token]) if token < len(self) else ""
 

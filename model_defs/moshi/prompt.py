@@ -20,7 +20,7 @@ _DELAYED = np.array([False] + 2 * ([False] + [True] * (CODEBOOKS - 1)))
 
 @dataclass(frozen=True, eq=False)
 class Voice:
-    """Either the codes of every frame, or the embeddings of the first rows and the codes that later rows still need."""
+    """A voice prompt: every frame's codes, or the first rows' embeddings and the codes that later rows need."""
 
     key: Hashable
     codes: NDArray[np.int64]  # [frames, CODEBOOKS]
@@ -28,7 +28,7 @@ class Voice:
 
 
 def prompt_rows(voice: Voice, persona: Sequence[int], text_start: int) -> NDArray[np.int64]:
-    """[frames + 1, STREAMS]. The last row has only the delayed codes of the last frame."""
+    """The prompt's tokens, [frames + 1, STREAMS]. The last row has only the delayed codes of the last frame."""
     text = [PAD] * (len(voice.codes) + GAP_FRAMES) + [*persona] + [PAD] * GAP_FRAMES
     frames = np.array([(token, *SILENCE, *SINE) for token in text], np.int64)
     frames[: len(voice.codes), 1 : 1 + CODEBOOKS] = voice.codes
@@ -38,11 +38,11 @@ def prompt_rows(voice: Voice, persona: Sequence[int], text_start: int) -> NDArra
 
 
 def bare_rows(text_start: int) -> NDArray[np.int64]:
-    """Moshi has no prompt: only the start tokens."""
+    """The rows that Moshi starts from. It has no prompt: only the start tokens."""
     return delayed(np.zeros((1, len(_DELAYED)), np.int64), text_start)
 
 
 def delayed(frames: NDArray[np.int64], text_start: int) -> NDArray[np.int64]:
-    """The start tokens take the place of frame 0, which is never seen."""
+    """Turns frames into rows, with each stream's delay. The start tokens take the place of frame 0, which is unseen."""
     start, free = np.array([[text_start] + [CODES] * 2 * CODEBOOKS]), np.full_like(frames[:1], FREE)
     return np.where(_DELAYED, np.concatenate([start, start, frames[1:]]), np.concatenate([start, frames[1:], free]))

@@ -20,7 +20,9 @@ USER = 1 + CODEBOOKS  # its first stream
 
 
 class Tick(Stage):
-    """A *row* is one position's token of each stream. Text and each side's first codebook are in their frame's row, and
+    """The stage of one frame.
+
+    A *row* is one position's token of each stream. Text and each side's first codebook are in their frame's row, and
     the other codebooks are in the next. So a tick completes the row that waits in the slot with the user's first code,
     reads it, and makes the next; and the frame that it speaks has one code from the old row and seven from the new.
     """

@@ -44,7 +44,7 @@ class Voices:
         return sorted(self._packaged or [DEFAULT_VOICE])
 
     def names(self, voice: str) -> bool:
-        """A bare word is a name, unless only a file has it."""
+        """Whether this is a voice for the model itself to load. A bare word is a name, unless only a file has it."""
         if voice.endswith(".pt") or voice in (self._packaged or ()):
             return True
         return bool(_NAME.fullmatch(voice)) and not os.path.exists(voice)
@@ -84,7 +84,7 @@ class Voices:
             raise InvalidInput(str(error)) from error
 
     def _saved(self, path: Path, data: bytes) -> Voice:
-        """The inputs of every row of the voice but its last, and a ring of tokens that holds its last rows."""
+        """Reads a saved voice: the inputs of every row but its last, and a ring of tokens that holds its last rows."""
         if len(data) > MOST_BYTES:
             raise WeightsError(f"{path} is over {MOST_BYTES >> 20} MiB, which no voice is")
         saved = state_dict_loaders(path, data)

@@ -23,7 +23,7 @@ class Layer(NamedTuple):
 
 
 class Stack:
-    """One tensor, `state`, holds every layer's history, so that one operation starts a stream.
+    """A chain of streaming convolutions. One tensor, `state`, holds all their history, so one fill starts a stream.
 
     It takes and gives float32. Its products, its state and what passes between its layers are in `dtype`.
     """
@@ -55,5 +55,5 @@ class Stack:
 
 
 def as_product(conv: ConvWeight) -> ConvWeight:
-    """With one tap or a few steps, a CPU runs it faster as a matrix product."""
+    """Marks a convolution to run as a matrix product, which a CPU does faster with one tap or a few steps."""
     return replace(conv, short=True)

@@ -101,7 +101,7 @@ class Layer:
         rotation: Rotation | None = None,
         window: int = 0,
     ) -> tuple[Tensor, Tensor]:
-        """The stream is x + residual, both going in and coming out: the next norm makes the sum."""
+        """Applies the layer. The stream is x + residual, both going in and coming out: the next norm makes the sum."""
         normed, residual = rms_norm(x, self.attention_norm, self.eps, residual, self.qkv.fp8)
         queries = rope_write(self.qkv(normed), span.cells, pages, rotation, self.head_norms)
         x = self.out(paged_attention(queries, pages, span.layout, window=window).flatten(1))
@@ -111,7 +111,7 @@ class Layer:
 
 
 class Llama:
-    """Embeddings in, normed hidden states out."""
+    """A Llama or Qwen3 decoder: embeddings in, normed hidden states out."""
 
     def __init__(self, config: LlamaConfig, layers: list[Layer], norm: Tensor, kv: PagedKV, window: int = 0) -> None:
         self._layers, self._norm, self.kv, self._window = layers, norm, kv, window
@@ -120,7 +120,7 @@ class Llama:
 
     @classmethod
     def load(cls, config: LlamaConfig, weights: Weights, kv: PagedKV) -> Self:
-        """By transformers' names."""
+        """Loads the layers by transformers' names."""
         layers = [_load_layer(config, weights / "layers" / index) for index in range(config.layers)]
         return cls(config, layers, weights.get("norm.weight", config.width), kv)
 

@@ -91,12 +91,12 @@ class NemotronConfig:
 
     @property
     def channels(self) -> int:
-        """Of Mamba's convolution."""
+        """The channels of Mamba's convolution."""
         return self.inner + 2 * self.groups * self.state_size
 
 
 class Nemotron:
-    """Embeddings in, normed hidden states out. Mamba's state cannot be rolled back: a sequence can only start again."""
+    """A Nemotron-H decoder: embeddings in, normed hidden states out. Mamba's state can restart, but not roll back."""
 
     def __init__(self, c: NemotronConfig, weights: Weights, setup: Setup, name: str, tokens: int) -> None:
         memory, dtype, mambas = setup.memory, setup.precision.dtype, c.pattern.count("M")
@@ -147,7 +147,7 @@ def _mamba(c: NemotronConfig, weights: Weights, tails: Tensor, state: Tensor) ->
 
 
 def _attention(c: NemotronConfig, weights: Weights, kv: PagedKV, nth: int) -> Mixer:
-    """With no encoding of position."""
+    """An attention mixer, with no encoding of position."""
     queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim
     qkv = fused_linear(weights, c.width, False, q_proj=queries, k_proj=keys, v_proj=keys)
     out = fused_linear(weights, queries, False, o_proj=c.width)
@@ -167,7 +167,9 @@ def _mlp(c: NemotronConfig, weights: Weights) -> Mixer:
 
 
 def _moe(c: NemotronConfig, weights: Weights) -> Mixer:
-    """Every expert runs, and those not chosen are weighed at zero. Shapes are static, and the cost is in reading the
+    """A mixture of experts.
+
+    Every expert runs, and those not chosen are weighed at zero. Shapes are static, and the cost is in reading the
     weights, which a batch of a few rows would do for nearly every expert anyway.
     """
     widths = {f"experts.{index}": c.expert_width for index in range(c.experts)} | {"shared_experts": c.shared_width}

@@ -7,7 +7,7 @@ from antiphon.kernels.rope import Rotation
 
 
 def frequencies(theta: float, head_dim: int) -> Tensor:
-    """[head_dim / 2]."""
+    """The rotation's frequencies, [head_dim / 2]."""
     return torch.as_tensor(1 / theta ** (torch.arange(0, head_dim, 2) / head_dim))
 
 

@@ -14,7 +14,7 @@ SNAPSHOTS = 4  # each is as large as a session's state
 
 
 class Snapshots(Stage):
-    """They are rows of the state itself, past the last slot. As a stage, it copies one row to another."""
+    """Copies of recurrent state after a prompt, in rows past the last slot. As a stage, it copies a row."""
 
     max_batch = 1  # the copy goes through a temporary as large as its rows
     urgent = True

@@ -25,7 +25,7 @@ _CONVS = ((129, 128, 1), (128, 64, 2), (64, 64, 2), (64, 128, 1))  # inputs, out
 
 
 class VoiceActivity(Stage):
-    """[frames, FRAME_SAMPLES] of audio to the probability of speech in each frame."""
+    """The stage that gives the probability of speech in each frame of [frames, FRAME_SAMPLES]."""
 
     name = "vad"
     graphed = True

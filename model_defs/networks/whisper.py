@@ -41,7 +41,7 @@ class WhisperConfig:
 
 
 def mel_filters(mels: int, fft: int, rate: int, top_hertz: float) -> Tensor:
-    """[mels, fft / 2 + 1]. Slaney's scale: linear up to 1 kHz, which is mel 15, then 27 mels per factor of 6.4."""
+    """Slaney's mel filters, [mels, fft / 2 + 1]: linear up to 1 kHz (mel 15), then 27 mels per factor of 6.4."""
     steps = np.linspace(0, 15 + 27 * np.log(top_hertz / 1000) / np.log(6.4), mels + 2)
     edges = np.where(steps < 15, steps * 200 / 3, 1000 * 6.4 ** ((steps - 15) / 27))
     hertz = np.fft.rfftfreq(fft, 1 / rate)
@@ -55,7 +55,7 @@ class LogMel:
         self._window = torch.hann_window(FFT).to(device)
 
     def __call__(self, samples: Tensor) -> Tensor:
-        """[B, samples] to [B, mels, samples / 160]."""
+        """The log-mel of [B, samples], as [B, mels, samples / 160]."""
         levels = self.levels(F.pad(samples, (FFT // 2, FFT // 2), "reflect"))[..., :-1]
         return (levels.maximum(levels.amax((1, 2), keepdim=True) - 8) + 4) / 4
 
@@ -75,7 +75,7 @@ class Encoder:
         self._heads = c.heads
 
     def __call__(self, mel: Tensor, visible: Tensor | None = None) -> Tensor:
-        """[B, mels, 2T] to [B, T, width]. `visible` [T, T] says which frames each frame attends to."""
+        """Encodes [B, mels, 2T] to [B, T, width]. `visible` [T, T] says which frames each frame attends to."""
         x = F.gelu(F.conv1d(mel.to(self._positions.dtype), *self._conv1, padding=1))
         x = F.gelu(F.conv1d(x, *self._conv2, stride=2, padding=1)).transpose(1, 2).contiguous()
         x += self._positions[: x.shape[1]]
@@ -86,7 +86,7 @@ class Encoder:
         return self._norm(x)
 
     def stream(self, mel: Tensor, first: Tensor, kv: PagedKV, slots: Tensor) -> Tensor:
-        """[B, mels, 2T + 4] to [B, T, width]: new frames, which attend to each other and to those in the pages.
+        """Encodes [B, mels, 2T + 4] to [B, T, width]: new frames, which attend to each other and to those in the pages.
 
         `mel` has two columns of context on each side. In the `first` rows, those on the left are padding.
         """
@@ -105,7 +105,7 @@ class Encoder:
 
 
 class Decoder:
-    """Its own tokens and the encoder's frames are both paged, so a session holds them only while it transcribes."""
+    """Whisper's decoder. Its tokens and the encoder's frames are paged, so a session holds them only to transcribe."""
 
     def __init__(self, c: WhisperConfig, weights: Weights, memory: Memory) -> None:
         self._embedding = weights.get("embed_tokens.weight", c.vocabulary, c.width)
@@ -174,7 +174,7 @@ class _DecoderLayer(_Layer):
 
 
 def _projections(c: WhisperConfig, weights: Weights, *names: str) -> Linear:
-    """One product for several projections. Keys have no bias."""
+    """Loads several projections as one product. Keys have no bias."""
     weight = torch.cat([weights.get(f"{name}_proj.weight", c.width, c.width) for name in names])
     biases = [weight.new_zeros(c.width) if name == "k" else weights.get(f"{name}_proj.bias", c.width) for name in names]
     return weights.linear(weight, torch.cat(biases))

@@ -22,7 +22,7 @@ log = logging.getLogger("antiphon")
 
 
 class Catalog:
-    """`source` is a hub repository laid out like Piper's, a folder, one .onnx file, or generated weights."""
+    """The voices in `source`: a hub repository like Piper's, a folder, one .onnx file, or generated weights."""
 
     def __init__(self, source: str, setup: Setup) -> None:
         self._source, self._setup = source, setup
@@ -55,7 +55,7 @@ class Catalog:
         return self._loaded[name]
 
     def _load(self, name: str) -> Voice:
-        """A voice is only ever a name: it cannot lead to a file outside the source."""
+        """Loads a voice. It is only ever a name, which cannot lead to a file outside the source."""
         if self._files is not None and name not in self._files:
             raise Unsupported(f"there is no voice {name!r} in {self._source}, which has: {', '.join(self._files)}")
         if self._files is None and not _NAME.fullmatch(name):

@@ -17,7 +17,7 @@ from antiphon.scheduler.errors import Unsupported
 
 @dataclass(frozen=True)
 class VoiceConfig:
-    """The defaults are those of the medium voices."""
+    """The sizes of a voice. The defaults are those of the medium voices."""
 
     symbols: int = 256
     width: int = 192
@@ -46,7 +46,7 @@ TINY = replace(
 
 
 def read_voice(path: Path, settings_path: Path) -> tuple[VoiceConfig, Loaders]:
-    """The graph is read as data and never run."""
+    """Reads a voice's sizes and tensors. The graph is read as data and never run."""
     settings = read_json(settings_path)
     if settings.get("num_speakers", 1) > 1:
         raise Unsupported(f"{path.name} has {settings['num_speakers']} speakers; only voices with one are supported")

@@ -21,7 +21,7 @@ class Durations:
         self._width = width
 
     def __call__(self, text: Tensor, mask: Tensor, noise: Tensor) -> Tensor:
-        """[B, N, width] and noise [B, N, 2] to the log of each phoneme's frames, [B, N]."""
+        """Predicts the log of each phoneme's frames, [B, N], from text [B, N, width] and noise [B, N, 2]."""
         condition = self._condition(text, mask)
         moved, held = noise.unbind(2)
         for net in self._splines:
@@ -56,7 +56,7 @@ class _Net:
 
 
 def _invert_spline(y: Tensor, sizes: Tensor, slopes: Tensor) -> Tensor:
-    """A monotonic rational-quadratic spline (Durkan et al., 2019). `sizes` is [..., 2, bins]: widths, then heights."""
+    """Inverts a rational-quadratic spline (Durkan et al., 2019). `sizes` is [..., 2, bins]: widths, heights."""
     shares = sizes.softmax(-1) * (1 - _LEAST * _BINS) + _LEAST
     knots = F.pad(shares[..., :-1].cumsum(-1), (1, 0)) * 2 * _BOUND - _BOUND
     slopes = F.pad(F.softplus(slopes) + _LEAST, (1, 1), value=1.0)

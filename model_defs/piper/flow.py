@@ -19,7 +19,7 @@ _COUPLINGS = (6, 4, 2, 0)
 
 
 class Flow(Stage):
-    """(prior [T, 2 * width], length, place of the first frame in its phrase, noise counter) to latents [T, width].
+    """The flow's stage: (prior [T, 2 * width], length, first frame's place, noise counter) to latents [T, width].
 
     It keeps no state: a window gives exact frames except within `reach` of a cut.
     """

@@ -31,5 +31,5 @@ class Norm:
 
 
 def length_mask(lengths: Tensor, steps: int) -> Tensor:
-    """[B, steps, 1]: one inside each row's length, and zero in its padding."""
+    """A mask, [B, steps, 1], that is one inside each row's length, and zero in its padding."""
     return (torch.arange(steps, device=lengths.device) < lengths[:, None]).float()[..., None]

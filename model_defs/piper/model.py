@@ -1,4 +1,4 @@
-"""Incremental text to speech."""
+"""The model `piper`: incremental text to speech."""
 
 from collections.abc import Awaitable, Callable, Sized
 from functools import partial
@@ -56,7 +56,7 @@ class Piper(Model):
 
 
 def voice_workload(voice: Voice) -> Workload:
-    """A generated voice reads bytes as phonemes, so each lasts as long as a letter does in speech."""
+    """A voice's workload. A generated one reads bytes as phonemes, so each lasts as long as a letter does in speech."""
     vocoder = voice.vocoder
     frames = voice.rate / vocoder.hop_samples
 

@@ -13,7 +13,7 @@ _ESPEAK = threading.Lock()  # it keeps its state in globals
 
 
 def phoneme_ids(c: VoiceConfig, text: str) -> Iterator[list[int]]:
-    """One list for each sentence of `text` that has a sound."""
+    """Yields the phoneme ids of each sentence of `text` that has a sound."""
     if c.phoneme_ids is None:
         data = text.encode()
         yield from (list(data[start : start + MOST_PHONEMES]) for start in range(0, len(data), MOST_PHONEMES))

@@ -20,7 +20,7 @@ NEAR = 4  # relative positions have embeddings out to this distance
 
 
 class TextEncoder(Stage):
-    """(ids [N], length, noise counter) to (means and log deviations [N, 2 * width], frames [N])."""
+    """The text stage: (ids [N], length, noise counter) to (means and log deviations [N, 2 * width], frames [N])."""
 
     name = "voice.text"
     prefill = True

@@ -18,7 +18,7 @@ Place = tuple[Tensor, Tensor, Tensor]  # per row: the slot, the chunk's first fr
 
 
 class Vocoder(Stage):
-    """(latents [T, width], first frame, frames in the phrase) to T * hop samples that trail by `lag_samples`.
+    """The vocoder's stage: (latents [T, width], first frame, total frames) to T * hop samples, `lag_samples` late.
 
     What lies outside the phrase reads as zero, so a new phrase needs no reset, and its ends are exact. Products,
     state and what passes between layers are in the precision's `codec_dtype`.
@@ -53,7 +53,7 @@ class Vocoder(Stage):
         self.hop_samples, self.lag_samples = rate, self._last.lag
 
     def examples(self) -> list[tuple[Any, ...]]:
-        """From the middle of a phrase, where a chunk reads its history."""
+        """Inputs from the middle of a phrase, where a chunk reads its history."""
         return [(np.zeros((frames, self._width), np.float32), frames, 3 * frames) for frames in self.chunk_frames]
 
     def forward(self, slots: Tensor, latents: Tensor, first: Tensor, frames: Tensor) -> Tensor:
@@ -67,7 +67,10 @@ class Vocoder(Stage):
 
 
 class _Conv:
-    """`rate` and `lag` describe its input: steps per frame, and steps behind. It can `wait` more, to line up."""
+    """A streaming convolution.
+
+    Its input has `rate` steps a frame and is `lag` behind. `wait` adds delay, to line up.
+    """
 
     def __init__(self, setup: Setup, weight: ConvWeight, rate: int, lag: int, wait: int = 0) -> None:
         self.centre = weight.reach // 2

@@ -65,7 +65,7 @@ class Speaker:
             await self._stream(counter, prior)
 
     async def _stream(self, counter: int, prior: Samples) -> None:
-        """The vocoder is run past the last frame until its lag is out, so the last word is never left in it."""
+        """Speaks a sentence. The vocoder runs on until its lag is out, so the last word is never left in it."""
         vocoder, frames, fed = self._voice.vocoder, len(prior), 0
         hop = vocoder.hop_samples
         latents = np.zeros((0, self._voice.config.width), np.float32)

@@ -65,7 +65,7 @@ class Phrase:
 
 
 class Phraser:
-    """Set `eager` when the text comes slowly: the first phrases are then short, so that speech starts early."""
+    """Cuts streamed text into phrases. With `eager` the first ones are short, so that slow text is spoken early."""
 
     def __init__(self, eager: bool = False, english: bool = True) -> None:
         self._eager: tuple[_Haste, ...] = EAGER_PHRASES if eager else ()
@@ -96,7 +96,7 @@ class Phraser:
         return phrases
 
     def flush(self) -> list[Phrase]:
-        """The rest. The phraser then starts afresh."""
+        """Returns the remaining text as a phrase, and starts afresh."""
         phrases = [self._take(len(self._held))] if self._held else []
         self._reset()
         return phrases
@@ -158,7 +158,7 @@ def _is_gap(char: str) -> bool:
 
 
 def _core(word: str) -> str:
-    """Without the quotes, brackets, emphasis, colours and emoji around it."""
+    """A word without the quotes, brackets, emphasis, colours and emoji around it."""
     return word if word.isalnum() else str(_CORE.fullmatch(word)[1])
 
 
@@ -195,7 +195,7 @@ def _opens_sentence(before: str, word: str) -> bool:
 
 
 def _at_word_start(words: list[str]) -> int:
-    """The first letter after "etc." or "No." settles whether a sentence ended there."""
+    """How many words make a phrase, where the first letter after "etc." or "No." shows that a sentence ended there."""
     return len(words) - 1 if len(words) > 1 and words[-1].isupper() and _is_short_form(_core(words[-2])) else 0
 
 

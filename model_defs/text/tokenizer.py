@@ -27,7 +27,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def byte_tokenizer(specials: Sequence[str], first: bool = False) -> Tokenizer:
-    """For generated weights: one token per byte, and the model's special tokens after them or `first`."""
+    """A tokenizer for generated weights: one token per byte, and the model's special tokens after them or `first`."""
     spellings = [*(specials if first else ()), *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({spelling: token for token, spelling in enumerate(spellings)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -43,12 +43,14 @@ def plain_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def stream_decoder(tokenizer: Tokenizer) -> Callable[[int], str]:
-    """Text for each token of one reply. A character that spans tokens comes with its last."""
+    """A function that gives the text of each token of one reply. A character that spans tokens comes with its last."""
     stream = decoders.DecodeStream(skip_special_tokens=True)
     return lambda token: stream.step(tokenizer, token) or ""
 
 
 class ChatFormat:
+    """A tokenizer with its chat template."""
+
     def __init__(self, tokenizer: Tokenizer, template: str, bos: str = "", eos: str = "") -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()

@@ -23,6 +23,8 @@ VOICE_KEY = "voice"  # of the talker's prompt, which is the same in every sessio
 
 
 class Marks(NamedTuple):
+    """The ids of the special tokens."""
+
     bos: int
     eos: int
     pad: int
@@ -40,6 +42,8 @@ class Parts:
 
 
 class Call(FrameSession):
+    """A session of VoiceChat."""
+
     def __init__(self, s: SessionCore, parts: Parts, prompt: tuple[int, ...], tools: set[str], age_frames: int) -> None:
         super().__init__(s, parts.tick.codec.rate)
         self._parts, self._prompt = parts, prompt
@@ -64,7 +68,7 @@ class Call(FrameSession):
 
     @property
     def busy(self) -> bool:
-        """A turn's text comes early, and its EOS where its speech ends."""
+        """Whether a turn or a tool call is under way. A turn's text comes early, and its EOS where its speech ends."""
         return self._speaking or bool(self._forced) or self._span is not None
 
     async def answer(self, samples: Samples) -> tuple[Samples, str]:

@@ -81,7 +81,7 @@ def _pointwise(weights: Weights, outputs: int, inputs: int) -> ConvWeight:
 
 
 class Codec:
-    """One frame of codes to samples. As in NVIDIA's streaming, it lags a whole decode by 8 samples.
+    """Decodes one frame of codes to samples. As in NVIDIA's streaming, it lags a whole decode by 8 samples.
 
     Products are in the precision's `codec_dtype`. The residual stream, which no norm bounds, is float32. So is the
     last layer, whose outputs are phases.
@@ -103,7 +103,7 @@ class Codec:
         self._spectra = memory.slot_state(c.fft_size // c.fft_hop, c.fft_size + 2, fill=SILENT)
 
     def __call__(self, slots: Tensor, codes: Tensor) -> Tensor:
-        """One frame: [B, codebooks] to [B, samples]."""
+        """Decodes one frame: [B, codebooks] to [B, samples]."""
         x = codebook_sum(codes, self._tables)[:, None]
         for upsampler, blocks in self._levels:
             x = stream_conv(x, upsampler, None, slots, dtype=torch.float32)

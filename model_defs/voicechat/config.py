@@ -61,7 +61,7 @@ class GemmaConfig:
 
     @classmethod
     def from_json(cls, part: str, config: Json) -> Self:
-        """The release leaves all but the sizes to transformers' defaults, which are constants here."""
+        """Reads the sizes. The release leaves all else to transformers' defaults, which are constants here."""
         require(part, config, num_key_value_heads=config["num_attention_heads"], query_pre_attn_scalar=256)
         require(part, config, hidden_activation="gelu_pytorch_tanh", rms_norm_eps=1e-6, attention_bias=False)
         require(part, config, rope_scaling=None, rope_parameters=None, layer_types=None)

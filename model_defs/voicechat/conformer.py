@@ -20,7 +20,7 @@ class Conformer:
         self._layers = [_Layer(c, weights / i, distances, rings[:, i], tails[:, i]) for i in range(c.layers)]
 
     def __call__(self, x: Tensor, slots: Tensor, frames: Tensor) -> Tensor:
-        """It overwrites x."""
+        """Runs the layers on one frame. It overwrites x."""
         for layer in self._layers:
             x = layer(x, slots, frames)
         return x

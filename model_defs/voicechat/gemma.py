@@ -20,7 +20,7 @@ LOCAL_THETA, GLOBAL_THETA = 1e4, 1e6
 
 
 def gain(weights: Weights, name: str, width: int) -> Tensor:
-    """A norm stores its gain less one. The sum stays float32, as bfloat16 would round small weights away."""
+    """Loads a norm's gain, which is stored less one. The sum stays float32, as bfloat16 would lose small weights."""
     return weights.exact(f"{name}.weight", width) + 1
 
 
@@ -51,7 +51,7 @@ class FeedForward:
 
 
 class Layer:
-    """All but attention itself. `norms` names the two around it."""
+    """A Gemma layer, apart from attention itself. `norms` names the two around that."""
 
     def __init__(self, c: GemmaConfig, weights: Weights, norms: tuple[str, str]) -> None:
         attention, inner = weights / "self_attn", c.heads * c.head_dim
@@ -97,7 +97,7 @@ class Backbone:
         self._norm = gain(weights, "norm", g.width)
 
     def __call__(self, x: Tensor, span: Span) -> Tensor:
-        """[N, branches, width] to the same."""
+        """Runs the layers on [N, branches, width]."""
         tokens, branches, width = x.shape
         rotations = {window: rotary(span.positions) for window, rotary in self._rotaries.items()}
 

@@ -50,7 +50,7 @@ class Mixture:
         self._c, self._embed, self._memory = c, embed, memory
 
     def __call__(self, hidden: Tensor, slots: Tensor, frame: Tensor) -> Tensor:
-        """float32 [B, branches, width] to int64 [B, codebooks]."""
+        """Draws a frame's codes, int64 [B, codebooks], from float32 [B, branches, width]."""
         passes, shared_settings = len(self._passes), torch.zeros_like(slots)
         keys = stream_keys(self._memory, slots, "talker component")
         noise = normal(stream_keys(self._memory, slots, "talker latent"), frame, self._noise_index)

@@ -117,7 +117,7 @@ class VoiceChat(Model):
 
 
 def _open(weights: str | Mapping[str, str] | None) -> tuple[str, Sizes, Tokenizer, Loaders | None]:
-    """The thinker's config and the tokenizer are in a second repository, the `base`; or in the folder base/."""
+    """Opens the checkpoint. The thinker's config and the tokenizer are in a second repository, `base`, or in base/."""
     parts = {"model": weights} if isinstance(weights, str) else weights or {}
     if unknown := parts.keys() - {"model", "base"}:
         raise Unsupported(f"voicechat has no part named {min(unknown)!r}: its parts are model and base")

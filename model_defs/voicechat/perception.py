@@ -35,7 +35,7 @@ class Perception:
         self._frames = memory.slot_state(dtype=torch.int64)
 
     def __call__(self, slots: Tensor, samples: Tensor) -> Tensor:
-        """float32 [B, FRAME_SAMPLES] to [B, width]."""
+        """Turns a frame, float32 [B, FRAME_SAMPLES], into the thinker's input, [B, width]."""
         frames = self._frames[slots]
         self._frames[slots] = frames + 1
         x = self._subsample(self._mel(slots, samples, frames), frames)
@@ -53,7 +53,7 @@ class _LogMel:
         self._emphasised = memory.slot_state(_HISTORY)
 
     def __call__(self, slots: Tensor, samples: Tensor, frames: Tensor) -> Tensor:
-        """float32 [B, _COLUMNS, mels]."""
+        """A frame's log-mel, float32 [B, _COLUMNS, mels]."""
         new = samples.sub(torch.cat([self._last[slots], samples[:, :-1]], 1), alpha=_EMPHASIS)
         self._last[slots] = samples[:, -1:]
         past = self._emphasised[slots]

@@ -47,7 +47,7 @@ class Subwords:
         return self._flags[self._kinds[tokens]]
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        """[B] to float32 [B, width]."""
+        """Embeds tokens [B] as float32 [B, width]."""
         spellings = self._spellings[tokens]
         present = spellings != self._blank
         mask = (~present * _UNSEEN)[:, None, None]

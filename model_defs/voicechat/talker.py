@@ -51,7 +51,7 @@ class Talker:
         self.prompt: Stage = _Prompt(self._backbone, self._fuse(audio, text))
 
     def __call__(self, slots: Tensor, tokens: Tensor, frame: Tensor) -> Tensor:
-        """Each is int64 [B], and `frame` counts a session's ticks from 0. Returns int64 [B, codebooks]."""
+        """Draws a frame's codes, int64 [B, codebooks]. Arguments are int64 [B]; `frame` counts ticks from 0."""
         before = codebook_sum(self._codes[slots], self._vectors) * (frame[:, None] > 0)  # pad codes embed as zero
         if self._silence_on_eos:
             before = torch.where(tokens[:, None] == EOS, self._silence, before)
@@ -81,7 +81,7 @@ class _Fusion:
         self._guided, self._dtype = c.guidance > 0, weights.precision.dtype
 
     def __call__(self, audio: Tensor, text: Tensor) -> Tensor:
-        """Two of float32 [N, width] to the backbone's input, [N, branches, width]."""
+        """Blends two inputs, each float32 [N, width], into the backbone's, [N, branches, width]."""
         text = self._text(text)
         branches = torch.stack([text, self._no_text.expand_as(text)], 1) if self._guided else text[:, None]
         x = branches + self._audio(audio)[:, None]

@@ -20,7 +20,7 @@ class ThinkerConfig:
 
     @classmethod
     def from_json(cls, own: dict[str, Any], base: dict[str, Any]) -> Self:
-        """`own` is the checkpoint's section for it, and `base` the config of the language model that it began as."""
+        """Reads the sizes from `own`, the checkpoint's section, and `base`, its base language model's config."""
         if own.get("fuse_method") not in (None, "add") or not own.get("use_function_head", True):
             raise Unsupported("the checkpoint must have fuse_method 'add' and use_function_head")
         user, text, function = (own.get(f"duplex_{name}_channel_weight", 1.0) for name in ("user", "text", "function"))
@@ -41,11 +41,11 @@ class Thinker:
         self._gains, self._pad = c.gains, pad
 
     def embed_prompt(self, tokens: Tensor) -> Tensor:
-        """A prompt takes the place of the user's audio."""
+        """Embeds a prompt, which takes the place of the user's audio."""
         return self._fuse(self._embedding[tokens[:, 0]], torch.full_like(tokens, self._pad).expand(-1, 2))
 
     def __call__(self, slots: Tensor, heard: Tensor, last: Tensor, position: Tensor) -> Tensor:
-        """From the `last` text and function tokens, [B, 2], to the next. Both are greedy."""
+        """Steps from the `last` text and function tokens, [B, 2], to the next. Both are greedy."""
         kv = self.backbone.kv
         kv.lengths[slots] = position
         hidden = self.backbone(self._fuse(heard, last), kv.append(slots, (1,) * len(slots)))

@@ -13,6 +13,8 @@ from antiphon.model_defs.voicechat.thinker import Thinker
 
 
 class Tick(Stage):
+    """The stage of one frame."""
+
     name = "tick"
     graphed = True
     max_batch = 128

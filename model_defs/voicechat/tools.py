@@ -29,7 +29,7 @@ log = logging.getLogger("antiphon")
 
 
 def parse_tools(text: str | None) -> list[dict[str, Any]]:
-    """Each may be bare, or wrapped in {"type": "function", "function": ...} as OpenAI's are."""
+    """Parses a list of tools. Each may be bare, or wrapped in {"type": "function", "function": ...} as OpenAI's are."""
     given, tools = json.loads(text or "[]"), list[dict[str, Any]]()
     if not isinstance(given, list):
         raise InvalidInput(f"tools must be a list, not {type(given).__name__}")
@@ -60,7 +60,7 @@ class ToolChannel:
         self._count = 0
 
     def calls(self, span: str) -> list[ToolCall]:
-        """A call that does not parse, or that names no tool of ours, is the model's mistake, and is left out."""
+        """The tool calls in a span of text. One that does not parse, or that names no tool of ours, is left out."""
         written, calls = list[Any](), []
         with _unless_malformed():
             parsed = json.loads(re.sub(r"^\s*<TOOLCALL>|</TOOLCALL>\s*$", "", span))
@@ -94,7 +94,7 @@ def _unless_malformed() -> Iterator[None]:
 
 
 def _arguments(value: object) -> dict[str, Any]:
-    """The prompt's own example has them as a string."""
+    """A call's arguments. They may come as a string, as in the prompt's own example."""
     value = json.loads(value or "{}") if isinstance(value, str) else value
     if not isinstance(value, dict):
         raise TypeError("its arguments are not a mapping")

@@ -29,7 +29,7 @@ _SLOT = 1
 def codec_decibels(
     device: torch.device | str = "cpu", speech: Clip | None = None, weights: str | None = None
 ) -> dict[str, float]:
-    """{"mimi": dB, "piper": dB}: float32 audio over its difference from float16 audio, on the default weights.
+    """Each codec's float32 audio over its difference from float16 audio, in dB by name, on the default weights.
 
     Piper speaks `SENTENCE`. Mimi hears `speech`, or else what Piper has spoken.
     """

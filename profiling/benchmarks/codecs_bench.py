@@ -38,7 +38,7 @@ class _Magpie:
         return self._codec.forward(slots, codes, slots == 0)
 
     def peer(self, device: torch.device) -> Callable[[], codecs_peer.Decoder]:
-        """With its weight norm folded in, as it is served."""
+        """NVIDIA's decoder, with its weight norm folded in, as it is served."""
         decoder = codecs_peer.build_magpie(self._c)
         codecs_peer.fold_weight_norm(decoder)
         return partial(codecs_peer.magpie_decoder, self._c, decoder.to(device))
@@ -63,7 +63,7 @@ class _VoiceChat:
 def run(
     device: torch.device, streams: Sequence[int] = _STREAMS, *, required: bool = True, weights: str = "random"
 ) -> list[Row]:
-    """Above 1, a row's `ratio` means that ours is faster. Unless `required`, the peers may be missing."""
+    """One row per codec and batch. Above 1, `ratio` means ours is faster. Unless `required`, peers may be missing."""
     rows: list[Row] = []
     on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with torch.no_grad(), torch.random.fork_rng([]), on_device:

@@ -35,7 +35,7 @@ class _Empty(Stage):
 
 @short_collections()
 def run(device: torch.device, rounds: int = 10, ticks: int = 30) -> list[Row]:
-    """The host's part is the same on any device. Callers' reading is outside the timed part, as it is their work."""
+    """One row per number of sessions, the same on any device. Callers' reading is their own work, and is not timed."""
     rows = []
     measured: dict[int, list[float]] = {sessions: [] for sessions in SESSIONS}
     yardstick: dict[int, list[float]] = {sessions: [] for sessions in SESSIONS}
@@ -63,7 +63,7 @@ def run(device: torch.device, rounds: int = 10, ticks: int = 30) -> list[Row]:
 
 
 def _range_seconds(ticks: int = 10_000) -> float:
-    """The ranges of one wave, with no profiler attached: a step that launches it, and a step that waits for it."""
+    """The cost of one wave's NVTX ranges, with no profiler attached: a step that launches it, and one that waits."""
     started = time.perf_counter()
     for _ in range(ticks):
         with nvtx_range(STEP), nvtx_range(_Empty.name, 256):

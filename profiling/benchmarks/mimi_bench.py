@@ -43,7 +43,7 @@ def run(
 
 
 def fill_windows(memory: Memory, window: int) -> None:
-    """As after 10 s of a call. The peer reads its whole window from the first frame on."""
+    """Fills the attention windows, as after 10 s of a call. The peer reads its whole window from the first frame on."""
     for state in memory.states:
         if state.values.is_floating_point():
             state.values.normal_(std=0.1)
@@ -71,7 +71,7 @@ def _ours(mimi: Mimi, samples: Tensor, slots: Tensor) -> Side:
 
 @contextmanager
 def _theirs(peer: Any, samples: Tensor, rows: Tensor) -> Iterator[Side]:
-    """It steps every slot, and its mask keeps the state of the idle ones."""
+    """The peer's step. It runs every slot, and its mask keeps the state of the idle ones."""
     with peer.streaming(len(samples)):
         peer.set_exec_mask(torch.zeros(len(samples), dtype=torch.bool, device=rows.device).index_fill_(0, rows, True))
         yield lambda: peer.decode(peer.encode(samples[:, None]))[rows]

@@ -24,7 +24,7 @@ SAMPLING = Sampling.of(MiniCpmSettings())
 
 
 def run(device: torch.device, batches: Sequence[int] = (1, 8, 64), *, required: bool = True) -> list[Row]:
-    """Above 1, `ratio` means that ours is faster. Unless `required`, the peer may be missing."""
+    """One row per batch. Above 1, `ratio` means that ours is faster. Unless `required`, the peer may be missing."""
     with computing_on(device):
         return [_row(device, batch, required) for batch in batches]
 

@@ -68,7 +68,7 @@ def run(device: torch.device) -> list[Row]:
 
 
 def thinker_rows(device: torch.device, settings: Sequence[Setting], source: str = PARTS["thinker"]) -> list[Row]:
-    """`KL` is from float32, in nats a token."""
+    """The thinker's error under each setting. `KL` is from float32, in nats a token."""
     checkpoint, rows = Checkpoint(source), []
     turns = [Message("assistant" if index % 2 else "user", text) for index, text in enumerate(TURNS)]
     tokens = torch.tensor(ChatFormat.load(checkpoint).encode(turns), device=device)

@@ -89,7 +89,7 @@ def run(device: torch.device, crowds: tuple[int, ...] = CALLERS, rounds: int = 2
 
 
 def _compare(callers: int, rounds: int, seconds: float) -> list[Row]:
-    """The two sides take turns. The callers' own work, here on the same machine, counts against the server."""
+    """Times both sides in turns. The callers' own work, here on the same machine, counts against the server."""
     program = f"from {__name__} import serve_empty; serve_empty({callers})"
     with served("-c", program) as server, Runtime(_Empty, device="cpu", limits=Limits(sessions=2 * callers)) as runtime:
         sides = {partial(_in_process, runtime): _Times(), partial(_over_the_wire, server.url): _Times()}
@@ -111,7 +111,7 @@ class _Times:
 
 
 async def _crowd(dial: _Dial, times: _Times, callers: int, seconds: float) -> None:
-    """Nothing is timed until every caller is in, or once they all begin to hang up."""
+    """Runs the callers. Nothing is timed until every caller is in, or once they all begin to hang up."""
     dice, ramp = random.Random(0), min(2.0, seconds / 4)
     full = time.perf_counter() + ramp
     end = full + seconds
@@ -129,7 +129,7 @@ async def _crowd(dial: _Dial, times: _Times, callers: int, seconds: float) -> No
 
 
 async def _call(dial: _Dial, frames: int) -> list[tuple[float, float]]:
-    """When each frame was sent, and how long its audio took."""
+    """Holds one call. Returns when each frame was sent, and how long its audio took."""
     sent, latencies, answered = deque[float](), list[tuple[float, float]](), asyncio.Event()
 
     def hear() -> None:

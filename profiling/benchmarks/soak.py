@@ -36,7 +36,7 @@ log = logging.getLogger("antiphon")
 
 
 class _Caller:
-    """In the duplex dialect, since only that can resume."""
+    """A caller in the duplex dialect, since only that can resume."""
 
     def __init__(self, url: str, kind: Kind) -> None:
         self.audio_bytes, self.answered = 0, False
@@ -118,7 +118,7 @@ async def _vanish(caller: _Caller, dice: random.Random) -> None:
 
 
 async def _stall(caller: _Caller, dice: random.Random) -> None:
-    """It asks for more, and reads none of it."""
+    """Asks for more audio, and reads none of it."""
     caller.socket.transport.pause_reading()
     with suppress(ConnectionClosed):
         for _ in range(dice.randint(1, 6)):
@@ -179,7 +179,7 @@ class _Soak:
         self._whole_bytes = 2 * 1920 * _FRAMES if kind is Kind.FRAME else 0
 
     async def spell(self, seconds: float) -> dict[str, float]:
-        """The server's metrics once the callers have gone."""
+        """Runs the callers for a while. Returns the server's metrics once they have gone."""
         if not self._whole_bytes:  # what a caller gets who has the server to itself
             async with self._dialled() as caller:
                 await _behave(caller, self._dice)

@@ -44,7 +44,7 @@ class _Side(NamedTuple):
         return [min(self.width, batch - start) for start in range(0, batch, self.width)]
 
     def counts(self, batch: int) -> Counts:
-        """Counting is slow, so one wave of each size stands for the others."""
+        """Counts operators and syncs. That is slow, so one wave of each size stands for the others."""
         sizes = self.sizes(batch)
         each = {size: count(partial(self.eager, size)) for size in set(sizes)}
         return Counts(*map(sum, zip(*(each[size] for size in sizes), strict=True)))
@@ -90,7 +90,7 @@ def _row(batch: int, ours: _Side, peer: _Side | None) -> Row:
 
 
 def _seconds(sides: list[_Side], batch: int) -> list[float]:
-    """The sides alternate, wave by wave, so that a busy spell slows them alike."""
+    """Times the sides. They alternate, wave by wave, so that a busy spell slows them alike."""
     totals = [0.0] * len(sides)
     for streams in sides[0].sizes(batch):
         for index, side in enumerate(sides):
@@ -102,7 +102,7 @@ def _seconds(sides: list[_Side], batch: int) -> list[float]:
 
 
 def _ours(device: torch.device, weights: str, most: int) -> tuple[_Side, FlowConfig, tuple[Tensor, ...]]:
-    """As the engine runs it: at the device's default precision, through the runner, in graphs on a GPU."""
+    """Our codec as the engine runs it: at the device's default precision, through the runner, in graphs on a GPU."""
     setup = Setup(weights, choose_precision(None, device), Limits(), Memory(1, device))
     width = min(most, setup.heavy_batch)
     setup = replace(setup, memory=Memory(width, device))

@@ -84,7 +84,7 @@ class Ours:
         return resident, peak / 1e6
 
     def profile(self) -> list[Row]:
-        """Since the last call."""
+        """Each stage's steps and time since the last call."""
         usage = self._backend.engine.usage
         rows = [
             {"stage": name, "steps": u.steps, "mean_batch": u.rows / u.steps, "seconds": u.seconds}

@@ -16,7 +16,7 @@ SECONDS = 30
 
 
 class NoCohorts(Waves):
-    """Deadlines alone: listening is due at once, and a response when its audio runs out."""
+    """The order of deadlines alone: listening is due at once, and a response when its audio runs out."""
 
     def _due(self, call: StageCall, now: float) -> float:
         session = call.task.session

@@ -17,6 +17,8 @@ _REACHED_ON_HOPPER = {"fp8": 1300e12, "16-bit": 650e12, "tf32x3": 60e12, "float3
 
 
 class Card(NamedTuple):
+    """A GPU's memory and peak rates."""
+
     name: str
     memory_bytes: int  # that a process can use
     bytes_per_second: float
@@ -24,7 +26,7 @@ class Card(NamedTuple):
     multiprocessors: int
 
     def seconds(self, moved_bytes: float, flops: float, arithmetic: str, programs: int) -> float:
-        """Of one simulated kernel, without its launch. A grid smaller than the card gets only its share of it."""
+        """A simulated kernel's time, without its launch. A grid smaller than the GPU gets only its share of it."""
         moving = moved_bytes / (BANDWIDTH_SHARE * self.bytes_per_second)
         computing = flops / (self.flops[arithmetic] * _REACHED_ON_HOPPER[arithmetic] / _HOPPER[arithmetic])
         return max(moving, computing) * max(1, self.multiprocessors / max(1, programs))

@@ -1,4 +1,4 @@
-"""The tables of docs/costs.md. `python -m antiphon.profiling.costs.cost_tables docs/costs.md` brings them up to date."""
+"""Writes the tables of docs/reference/costs.md. Run this module with that page's path to bring them up to date."""
 
 import re
 import sys

@@ -46,7 +46,10 @@ _PASSES = {"_scan": 2, "_remember": 0, "_sum_codes": 0, "_choose_code": 0, "_sco
 
 @dataclass
 class Operation:
-    """Of a whole batch. With a `cache`, its state bytes and FLOPs are for each key that the mean row sees."""
+    """The cost of one operation on a batch.
+
+    With a `cache`, state bytes and FLOPs are per key that the mean row sees.
+    """
 
     name: str
     launches: int = 1
@@ -86,7 +89,7 @@ class DryRun(Recorder):
         self._operators = _Operators(self._operator)
 
     def __call__(self, stage: Stage, inputs: Inputs) -> Step:
-        """A batch of these calls, padded as for its graph if the stage has one."""
+        """Counts a batch of these calls, padded as for its graph if the stage has one."""
         columns, lengths = arguments(stage, [1] * len(inputs), inputs, stage.graphed)
         columns = [column.to("meta") for column in columns]
         if stage.packed and stage.graphed:
@@ -98,7 +101,7 @@ class DryRun(Recorder):
         return step
 
     def attention(self, q: Tensor, pages: Pages, layout: PageLayout, window: int) -> Tensor:
-        """A program attends with one KV head, for one row or for a tile of its queries."""
+        """Counts paged attention. A program attends with one KV head, for one row or for a tile of its queries."""
         cache, rows, heads = (
             self._caches.get(id(pages.keys.untyped_storage())),
             len(layout.queries),
@@ -167,7 +170,7 @@ class DryRun(Recorder):
 
 
 def _launches(name: str, args: tuple[Any, ...]) -> int:
-    """Of one of torch's operators on CUDA. Where that depends on more than shapes, the larger number."""
+    """The launches of one of torch's operators on CUDA. Where that depends on more than shapes, the larger number."""
     if name in ("cat", "stack") and not all(x.is_contiguous() and x.dtype == args[0][0].dtype for x in args[0]):
         return len(args[0])  # a copy for each
     if name in ("index", "index_put_"):
@@ -187,7 +190,7 @@ def _arithmetic(operand: Tensor, of_float32: str = "float32") -> str:
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    """Among an operator's arguments or results, which nest at most one list deep."""
+    """The tensors among an operator's arguments or results, which nest at most one list deep."""
     flat = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
     return [item for item in flat if isinstance(item, Tensor)]
 
@@ -227,7 +230,7 @@ class _Operators(TorchDispatchMode):
 
 
 class _Reads(TorchFunctionMode):
-    """A meta tensor has no values, so a read is given zeros. An operator whose shape depends on them raises."""
+    """Counts reads of a meta tensor's values, and gives them zeros. An operator whose shape depends on them raises."""
 
     def __init__(self, step: Step) -> None:
         super().__init__()

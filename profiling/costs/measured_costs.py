@@ -20,7 +20,7 @@ from antiphon.scheduler.errors import InvalidInput
 
 
 class StageTimer:
-    """Takes the place of an idle runtime's runner, and passes each batch on to it."""
+    """Times each batch. It takes the place of an idle engine's runner, and passes each batch on to that."""
 
     def __init__(self, backend: Backend) -> None:
         engine, setup = backend.engine, backend.setup
@@ -48,7 +48,7 @@ class StageTimer:
         return timed
 
     def write(self, path: Path) -> None:
-        """For each stage, shape and size so far, the batch that took the median time."""
+        """Writes the batch that took the median time, for each stage, shape and size so far."""
         groups: defaultdict[Hashable, list[Measurement]] = defaultdict(list)
         for each in list(self._timed):
             groups[each.batch[:3]].append(each)
@@ -58,7 +58,7 @@ class StageTimer:
         path.write_text(json.dumps(self._facts | {"batches": batches}, indent=1) + "\n")
 
     def _mark(self) -> Any:
-        """On a card, a point in its stream: a batch that waits behind another is not charged for that."""
+        """Marks the time. On a GPU that is a point in the stream, so waiting behind a batch is not counted."""
         if not self._cuda:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
@@ -67,7 +67,7 @@ class StageTimer:
 
 
 def read_costs(path: Path, loaded: FullSize) -> tuple[list[Measurement], str]:
-    """From a file that `StageTimer` wrote for the same model and settings; and what they were measured on."""
+    """Reads a file that `StageTimer` wrote for the same model and settings. Also returns what it was measured on."""
     wanted = _facts(loaded.name, loaded.precision, loaded.memory.kv_cache)
     try:
         stored = json.loads(path.read_bytes())

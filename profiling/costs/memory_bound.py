@@ -42,12 +42,12 @@ class FullSize:
         memory.allocate_pages()
 
     def pages(self, seconds: float | None) -> Mapping[PagePool, int]:
-        """What a call with this `max_seconds` and a persona of its own reserves."""
+        """The pages that a call with this `max_seconds` and a persona of its own reserves."""
         settings = self.model.settings_type.where_declared(max_seconds=seconds, instructions=PERSONA.format(0))
         return self.model.plan(settings).pages
 
     def page_counts(self, sessions: int, card_bytes: int) -> list[int]:
-        """Of each cache, when the runtime has this many slots."""
+        """The pages of each cache, when the runtime has this many slots."""
         free = card_bytes - WORKING_BYTES - self.fixed_bytes - sessions * self.slot_bytes
         return self.memory.page_counts(sessions, free, self._short)
 

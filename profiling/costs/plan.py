@@ -23,7 +23,7 @@ _Contexts = Mapping[PagedKV | None, float]
 
 
 class Planner:
-    """One model, counted once for any card and any length of call."""
+    """Counts one model's steps once, and gives its bounds for any GPU and any length of call."""
 
     def __init__(self, loaded: FullSize) -> None:
         self.loaded, self._rates = loaded, loaded.model.workload().rates
@@ -64,7 +64,7 @@ class Planner:
         }
 
     def _contexts(self, pages: Mapping[PagePool, int], seconds: float | None) -> _Contexts:
-        """The mean over a call that grows into its reservation, or for as long as it lasts."""
+        """Each cache's mean context, over a call that grows into its reservation or for as long as it lasts."""
         contexts: dict[PagedKV | None, float] = {None: 1}
         for cache in self.loaded.memory.caches:
             growth = sum(self._rates[s].per_second * step.appended.get(cache, 0) for s, step in self.steps.items())
@@ -97,7 +97,7 @@ class Planner:
 
 
 def stage_rows(report: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A step of each stage, for `markdown`."""
+    """A row for one step of each stage, for `markdown`."""
     return [
         {
             "Stage": stage["stage"],

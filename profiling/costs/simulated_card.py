@@ -68,7 +68,7 @@ class _Device:
 
 
 class SimulatedCard(Dialer):
-    """A runtime with this many slots, and the pages that they leave. Only one at a time may use a model."""
+    """A simulated runtime with this many slots, and the pages that they leave. Only one at a time may use a model."""
 
     def __init__(self, costs: StageCosts, sessions: int, order: type[Waves] = Waves) -> None:
         loaded = costs.loaded
@@ -87,14 +87,14 @@ class SimulatedCard(Dialer):
 
     @property
     def usage(self) -> dict[str, Usage]:
-        """Of each stage, under the latest crowd. Seconds are the card's."""
+        """Each stage's usage under the latest crowd. Seconds are the simulated GPU's."""
         return dict(self._device.usage)
 
     def close(self) -> None:
         self._loop.close()
 
     def run(self, calls: Coroutine[Any, Any, Result]) -> Result:
-        """The engine's loop. The callers run whenever it waits: for the device, or for them."""
+        """Runs the engine's loop. The callers run whenever it waits: for the device, or for them."""
         loop, engine = self._loop, self._engine
         task, started = loop.create_task(calls), loop.time()
         task.add_done_callback(lambda _: self._wake())

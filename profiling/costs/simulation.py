@@ -18,7 +18,7 @@ FIRST_AUDIO_MS = 1000  # the limit at p99, beyond any pause that ends the caller
 
 
 def simulate(costs: StageCosts, seconds: float | None, order: type[Waves] = Waves) -> dict[str, Any]:
-    """For calls with this `max_seconds`. The search starts at what memory holds, and ends within 5% of the truth."""
+    """Searches for the most calls of this `max_seconds` that hold, from what memory allows down to within 5%."""
     bound = costs.loaded.most_calls(seconds, costs.card.memory_bytes)
     most, probes = min(bound, MOST_SESSIONS), dict[int, Row]()
     try:

@@ -43,7 +43,7 @@ class Measurement(NamedTuple):
 
 
 class _Count:
-    """A dry run, priced."""
+    """The time that one dry run would take on a GPU."""
 
     def __init__(self, step: Step, graphed: bool, card: Card) -> None:
         self.launches = step.launches
@@ -66,7 +66,7 @@ class _Count:
 
 
 class StageCosts:
-    """Where a stage was `measured`, a batch of that size takes the measured time. Counts scale it to the others."""
+    """The time of any batch. Where a stage was `measured`, that size takes the measured time, and counts scale it."""
 
     def __init__(self, loaded: FullSize, card: Card, measured: Sequence[Measurement] = ()) -> None:
         self.loaded, self.card = loaded, card
@@ -76,7 +76,7 @@ class StageCosts:
         self._scales: dict[Hashable, tuple[list[int], list[float]]] = {}
 
     def seconds(self, stage: Stage, example: tuple[Any, ...], batch: Batch) -> float:
-        """`example` is the inputs of any call in the batch."""
+        """The device's time for a batch. `example` is the inputs of any call in it."""
         if (key := (batch.stage, batch.shape)) not in self._scales:
             own = sorted((each for each in self._measured if each.batch[:2] == key), key=lambda each: each.batch.size)
             scales = [each.seconds / self._counted(stage, example, each.batch) for each in own]
@@ -85,7 +85,7 @@ class StageCosts:
         return self._counted(stage, example, batch) * (float(np.interp(batch.size, sizes, scales)) if sizes else 1)
 
     def host_seconds(self, stage: Stage, example: tuple[Any, ...]) -> float:
-        """For which an eager stage keeps the host from anything else."""
+        """The time for which an eager stage keeps the host from anything else."""
         return 0 if stage.graphed else self._count(stage, example, 1).launches * EAGER_LAUNCH_SECONDS
 
     def blank_row(self, stage: Stage, example: tuple[Any, ...]) -> Any:

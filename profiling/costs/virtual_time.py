@@ -6,7 +6,7 @@ from typing import Any
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
-    """It has timers and no I/O."""
+    """An event loop with timers and no I/O, on a virtual clock."""
 
     def __init__(self) -> None:
         self._clock = _Clock()

@@ -61,7 +61,7 @@ class _Twice(Runner):
         return lambda: rows
 
     def _tensors(self, first: int) -> list[Tensor]:
-        """From slot and page `first` on: scratch is restored, but not compared, as padding rows race there."""
+        """State from slot and page `first` on. Scratch is restored, but not compared, as padding rows race there."""
         memory = self._memory
         return [state.values[first:] for state in memory.states] + [
             cache.pages[:, :, first:] for cache in memory.caches

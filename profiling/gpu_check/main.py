@@ -97,7 +97,7 @@ def _environment(scratch: Path) -> dict[str, str]:
 
 
 def _run_part(seconds: int, environment: dict[str, str], scratch: str, folder: Path, part: str) -> bool:
-    """It writes straight to its section, so what it has found outlasts whatever stops it."""
+    """Runs a part. It writes straight to its section, so what it has found outlasts whatever stops it."""
     print(f"running {part} ...", flush=True)
     section, unfinished = folder / f"{part}.part", f"## {part}: UNFINISHED\n\n"
     section.with_suffix(".json").unlink(missing_ok=True)

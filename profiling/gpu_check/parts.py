@@ -69,7 +69,7 @@ def run(part: str, root: Path, folder: Path) -> int:
 
 
 def _live_calls(part: str, device: torch.device, folder: Path) -> None:
-    """Writes each probe as it ends. `probe` tries only the first target's own number of calls."""
+    """Probes a target's live calls, and writes each as it ends. `probe` tries only the first target's own number."""
     name = CALL_PARTS[0] if part == "probe" else part
     costs = folder / f"{name}.costs.json"
     for target, probe in targets.live_calls(device, targets.CALLS[name], costs, search=part != "probe"):
@@ -109,7 +109,7 @@ def _rows(part: str, device: torch.device, root: Path, folder: Path) -> list[Row
 
 
 def _planned(calls: targets.Calls, costs: Path, cuda: bool) -> Row:
-    """For an H100. The simulation takes the stage costs that this card has left, if it has."""
+    """A target's bounds and simulation on an H100, with the stage costs that this GPU has measured, if it has."""
     loaded = FullSize(calls.model, calls.precision, calls.kv_cache)
     measured = read_costs(costs, loaded)[0] if cuda and costs.exists() else []
     bounds = Planner(loaded).report("h100", calls.seconds)["upper_bounds"]

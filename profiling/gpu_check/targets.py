@@ -40,6 +40,8 @@ CODEC_BATCH = 64
 
 
 class Calls(NamedTuple):
+    """A target: how many live calls of a model and length one H100 should hold."""
+
     model: str
     seconds: int
     kv_cache: KvCache
@@ -60,7 +62,7 @@ FIRST_AUDIO_MS = {"minicpm-o": 120, "easymagpie": 15}
 
 
 def live_calls(device: torch.device, calls: Calls, costs: Path, search: bool) -> Iterator[tuple[Row, Row]]:
-    """After each probe, the target's row so far and that probe's. The stage costs so far are then in `costs`.
+    """Yields the target's row so far and the probe's own, after each probe. The stage costs so far are then in `costs`.
 
     One caller goes first, for the small batches. Without `search`, only the target itself follows.
     """
@@ -83,13 +85,13 @@ def live_calls(device: torch.device, calls: Calls, costs: Path, search: bool) ->
 
 
 def slots(calls: Calls, card_bytes: int) -> int:
-    """Slots take memory from pages, so there are no more of them than could be used."""
+    """The slots for a target's search. Slots take memory from pages, so there are no more than could be used."""
     fit = FullSize(calls.model, calls.precision, calls.kv_cache).most_calls(calls.seconds, card_bytes)
     return max(1, min(fit, MOST_SESSIONS, math.ceil(HEADROOM * calls.target)))
 
 
 def first_audio(device: torch.device, model: str) -> Row:
-    """From `open` with a sentence, on an idle and warm engine with the default settings. The median of 9."""
+    """Times `open` with a sentence to its first audio, on an idle and warm engine. The median of 9."""
     with _runtime(model, device, 1) as backend:
         median = statistics.median([_first_audio_ms(backend, seed) for seed in range(11)][2:])
     target = FIRST_AUDIO_MS[model]
@@ -97,14 +99,14 @@ def first_audio(device: torch.device, model: str) -> Row:
 
 
 def sampling(device: torch.device, kernel_rows: list[Row]) -> Row:
-    """The worst of the kernel benchmark's cases."""
+    """Sampling's speed against FlashInfer's, in the worst of the kernel benchmark's cases."""
     ratios = [row["ratio"] for row in kernel_rows if row["peer"] == "flashinfer" and row["name"].startswith("sample")]
     ratio = min(ratios) if ratios and None not in ratios else None
     return _row(device, "sampling at batch 128, times FlashInfer's speed", 3, ratio, ratio and ratio >= 3)
 
 
 def codec_decoding(device: torch.device) -> Row:
-    """Mimi with full windows, against the same decoder on its torch references. On a card both are graphs."""
+    """Times Mimi's decoder with full windows against its torch references. On a GPU both are graphs."""
     cuda = device.type == "cuda"
     with computing_on(device):
         mimi = Mimi("random" if cuda else "tiny", memory := Memory(CODEC_BATCH, device))
@@ -141,7 +143,7 @@ def _runtime(
 
 
 def _free_memory(device: torch.device) -> None:
-    """Of the last runtime."""
+    """Frees what the last runtime held."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()

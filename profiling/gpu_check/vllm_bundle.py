@@ -1,4 +1,4 @@
-"""Puts the few files of vLLM that its Triton attention imports in a folder: `python profiling/gpu_check/vllm_bundle.py DEST`.
+"""Extracts the few files of vLLM that its Triton attention imports. Run this script with the folder to put them in.
 
 With DEST on PYTHONPATH, vLLM's Triton attention runs without vLLM's compiled parts or dependencies. This script needs
 only the standard library and pip.

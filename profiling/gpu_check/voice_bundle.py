@@ -1,7 +1,7 @@
 """A trained Piper voice that a machine with no network and no espeak can speak with, and the check that does so.
 
-`python -m antiphon.profiling.gpu_check.voice_bundle build/voice` writes it: the default voice with its tensors in float16, which
-halves the file, and the phonemes of a sentence.
+`make gpu-bundle` runs this module to write it: the default voice with its tensors in float16, which halves the file,
+and the phonemes of a sentence.
 """
 
 import json

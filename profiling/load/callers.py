@@ -76,7 +76,7 @@ class Caller:
 
 
 def crowd(dialer: Dialer, callers: int, seconds: float, dial: Dial | None = None) -> list[Caller]:
-    """Each holds one call of `seconds`, as `dial` has it, with a seed and a persona of its own."""
+    """Runs callers who each hold one call of `seconds`, as `dial` has it, with a seed and a persona of their own."""
     dice, ramp = random.Random(callers), min(RAMP_SECONDS, seconds / 5)
     question = _question(dialer.model.input_rate, dialer.generated) if dialer.model.takes("detection") else None
 
@@ -98,7 +98,7 @@ def crowd(dialer: Dialer, callers: int, seconds: float, dial: Dial | None = None
 
 
 class _Conversation:
-    """A frame model hears noise. The others are asked again as soon as their answer has been played."""
+    """One caller's behaviour. A frame model hears noise. The others are asked again once an answer has been played."""
 
     def __init__(self, dialer: Dialer, call: Call, caller: Caller, question: Samples | None) -> None:
         self._kind, self._rate = dialer.model.kind, dialer.model.input_rate
@@ -164,7 +164,7 @@ def _noise(rate: int, seconds: float) -> Samples:
 
 @cache
 def _question(rate: int, generated: bool) -> Samples:
-    """For a model that answers only speech. Generated weights take any sound for it."""
+    """A spoken question, for a model that answers only speech. Generated weights take any sound for it."""
     if generated:
         return _noise(rate, 1)
     import soxr

@@ -18,7 +18,7 @@ log = logging.getLogger("antiphon")
 
 
 def next_count(tried: Mapping[int, bool], start: int, most: int) -> int | None:
-    """Doubles or halves from `start`, and then bisects. `tried` says which counts held. None ends the search."""
+    """The next number of callers to try, or None. It doubles or halves from `start`, and then bisects."""
     good = max((count for count in tried if tried[count]), default=0)
     bad = min((count for count in tried if not tried[count]), default=most + 1)
     if bad - good <= max(1, good * PRECISION):
@@ -29,7 +29,7 @@ def next_count(tried: Mapping[int, bool], start: int, most: int) -> int | None:
 
 
 def run(dialer: Dialer, seconds: float, most: int, start: int = 1, dial: Dial | None = None) -> list[Row]:
-    """A row for each probe, by its number of callers."""
+    """Searches for the capacity. Returns a row for each probe, by its number of callers."""
     warm_up(dialer, seconds, dial)
     return sorted(probes(dialer, seconds, most, start, dial), key=lambda row: row["callers"])
 
@@ -37,7 +37,7 @@ def run(dialer: Dialer, seconds: float, most: int, start: int = 1, dial: Dial | 
 def probes(
     dialer: Dialer, seconds: float, most: int, start: int, dial: Dial | None, first_audio_ms: float = math.inf
 ) -> Iterator[Row]:
-    """The search, a probe at a time."""
+    """Runs the search, and yields a row for each probe."""
     tried: dict[int, bool] = {}
     while callers := next_count(tried, start, most):
         row = probe(dialer, callers, seconds, dial, first_audio_ms)
@@ -46,7 +46,7 @@ def probes(
 
 
 def warm_up(dialer: Dialer, seconds: float, dial: Dial | None) -> None:
-    """One short call. Raises whatever ends it, other than slowness."""
+    """Holds one short call. Raises whatever ends it, other than slowness."""
     log.info("warming up")
     (first,) = crowd(dialer, 1, min(seconds, WAIT_SECONDS), dial)
     if first.failure and not isinstance(first.failure, FellBehind):
@@ -54,7 +54,7 @@ def warm_up(dialer: Dialer, seconds: float, dial: Dial | None) -> None:
 
 
 def probe(dialer: Dialer, callers: int, seconds: float, dial: Dial | None, first_audio_ms: float = math.inf) -> Row:
-    """One crowd. It holds if SHARE of it hears no gap, and the 99th percentile of first audio is within the limit."""
+    """Runs one crowd. It holds if SHARE of it hears no gap, and p99 first audio is within the limit."""
     log.info("trying %d callers", callers)
     with dialer.ticks() as ticks:
         outcome = crowd(dialer, callers, seconds, dial)

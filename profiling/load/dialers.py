@@ -30,6 +30,8 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Dial:
+    """The settings of one call."""
+
     text: str | None = None  # the first request
     instructions: str | None = None
     voice: Path | None = None
@@ -39,6 +41,8 @@ class Dial:
 
 
 class Dialer(ABC):
+    """Places calls to one model."""
+
     def __init__(self, name: str, generated: bool) -> None:
         self.name, self.model, self.generated = name, find_model(name), generated
         self.ages = False  # whether it takes `Dial.age_seconds`
@@ -48,7 +52,7 @@ class Dialer(ABC):
         return asyncio.run(calls)
 
     def ending(self, length: float | None, probe: float) -> Dial:
-        """For calls whose `probe` seconds are the end of a call of `length`, so that they pay for a long context."""
+        """Settings under which `probe` seconds are the end of a call of `length`, and pay for its long context."""
         if length is None:
             return Dial()
         if not self.ages:
@@ -59,14 +63,16 @@ class Dialer(ABC):
 
     @abstractmethod
     def call(self, dial: Dial) -> AbstractAsyncContextManager[Call]:
-        """A live session. Raises AtCapacity if it is refused for want of room."""
+        """Opens a live session. Raises AtCapacity if it is refused for want of room."""
 
     @abstractmethod
     def ticks(self) -> AbstractContextManager[list[float]]:
-        """After the block, the list holds the seconds of each batch that the engine ran in it, if it tells."""
+        """Yields a list which, after the block, holds the seconds of each batch run in it, if those are known."""
 
 
 class Local(Dialer):
+    """Places calls to a model in this process."""
+
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.name, backend.generated)
         self.backend = backend

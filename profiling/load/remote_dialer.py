@@ -32,7 +32,7 @@ _TEXTS = ("response.output_audio_transcript.delta", "response.output_text.delta"
 
 
 class Remote(Dialer):
-    """A URL that ends in /api/chat gets Moshi's protocol. `model` counts unless the server names one of ours."""
+    """Calls a server, in Moshi's protocol if the URL ends in /api/chat. `model` is for a server that names none."""
 
     def __init__(self, url: str, model: str, api_key: str | None = None) -> None:
         parts = urlsplit(url)
@@ -82,7 +82,7 @@ class Remote(Dialer):
 
     @contextmanager
     def ticks(self) -> Iterator[list[float]]:
-        """From our server's histogram, so each is its bucket's upper bound."""
+        """The batches' times, from our server's histogram, so each is its bucket's upper bound."""
         before, ticks = self._ticks_up_to(), list[float]()
         yield ticks
         for bound, batches in sorted((self._ticks_up_to() - before).items()):

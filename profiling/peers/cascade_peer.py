@@ -36,7 +36,7 @@ class Peer:
         self._voice = PiperVoice.load(files[0], files[1])
 
     def answer(self, question: Samples) -> Timing:
-        """As far as its first sentence. The thinker is stopped there, so that Piper has every core."""
+        """Answers as far as the first sentence. The thinker is stopped there, so that Piper has every core."""
         started = time.perf_counter()
         tokens: list[int] = []
 
@@ -50,13 +50,13 @@ class Peer:
         return Timing(total - speech.total_seconds + speech.first_audio_seconds, total, speech.audio_seconds)
 
     def answer_all(self, questions: list[Samples]) -> Timing:
-        """With all questions in hand, their replies are generated as one batch."""
+        """Answers all the questions, with their replies generated as one batch."""
         started = time.perf_counter()
         audio = sum(self.say(reply).audio_seconds for reply in self._generate(list(map(self._prompt, questions))))
         return Timing(float("nan"), time.perf_counter() - started, audio)
 
     def answer_in_threads(self, questions: list[Samples]) -> Timing:
-        """A thread for each caller, as a simple server has."""
+        """Answers with a thread for each caller, as a simple server does."""
         started = time.perf_counter()
         with ThreadPoolExecutor(len(questions)) as pool:
             audio = sum(timing.audio_seconds for timing in pool.map(self.answer_all, ([q] for q in questions)))

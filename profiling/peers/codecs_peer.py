@@ -26,7 +26,7 @@ _UNNEEDED = (
 
 
 def _nemo_codecs() -> ModuleType:
-    """NeMo's core would bring a training stack. The decoder needs only a base class and a decorator from it."""
+    """Imports NeMo's codecs without its core, a training stack of which they need only two names."""
     stand_ins: dict[str, object] = {name: MagicMock() for name in _UNNEEDED}
     stand_ins["nemo.core.classes.module"] = SimpleNamespace(NeuralModule=nn.Module)
     stand_ins["nemo.core.classes.common"] = SimpleNamespace(typecheck=lambda **_: lambda method: method)
@@ -36,7 +36,7 @@ def _nemo_codecs() -> ModuleType:
 
 
 def build_magpie(c: magpie.CodecConfig) -> Any:
-    """With weight norm, as it is trained."""
+    """Builds NeMo's decoder with weight norm, as it is trained."""
     sizes = {name.replace("upsample", "up_sample"): size for name, size in asdict(c).items()}
     sizes["input_dim"] = sizes.pop("num_codebooks") * len(sizes.pop("num_levels_per_group"))
     sizes["n_hidden_layers"] = sizes.pop("num_hidden_layers")
@@ -52,7 +52,7 @@ def fold_weight_norm(decoder: nn.Module) -> None:
 
 
 def magpie_decoder(c: magpie.CodecConfig, decoder: nn.Module) -> Decoder:
-    """NeMo's decoder keeps no state: each call starts from silence."""
+    """Wraps NeMo's decoder, which keeps no state: each call starts from silence."""
     quantiser = _nemo_codecs().GroupFiniteScalarQuantizer(c.num_codebooks, list(c.num_levels_per_group))
     quantiser.to(next(decoder.parameters()).device)
 
@@ -84,6 +84,6 @@ def build_voicechat(c: voicechat.CodecConfig) -> Any:
 
 
 def voicechat_decoder(codec: Any) -> Decoder:
-    """Each call goes on from the one before it, through NVIDIA's cache."""
+    """Wraps NVIDIA's decoder. Each call goes on from the one before it, through its cache."""
     cache = reference(VOICECHAT).CausalConv1dCache()
     return lambda codes: codec.decode(codes, cache=cache)[0][:, 0]

@@ -21,7 +21,7 @@ def moshi() -> Moshi:
 
 
 def build_mimi(config: Config, stored_codebooks: int = 32) -> Any:
-    """Its MimiModel at these sizes, on the CPU, with 8 codebooks in use. They are all zero until filled."""
+    """Builds its MimiModel at these sizes, on the CPU, with 8 codebooks in use. They are all zero until filled."""
     loaders = moshi().loaders
     real, width = loaders._mimi_config, config.width
     sizes = {
@@ -47,7 +47,7 @@ def build_mimi(config: Config, stored_codebooks: int = 32) -> Any:
 
 
 def randomise_mimi(model: Any, seed: int = 0) -> None:
-    """Every tensor, at sizes such that each layer counts, codes follow the audio, and the output is about as loud."""
+    """Randomises every tensor, such that each layer counts, codes follow the audio, and the output is about as loud."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)

@@ -31,7 +31,7 @@ def reference_path(name: str) -> Path:
 
 
 def reference(name: str, stand_ins: Mapping[str, object] | None = None) -> ModuleType:
-    """`stand_ins` are modules, by name, that it imports and that are absent here. They last for the import only."""
+    """Imports a reference module. `stand_ins` are absent modules that it imports, by name, lent for the import only."""
     parts = name.split(".")
     lent: dict[str, Any] = dict(stand_ins or {})
     if parts[0] in _WANT_TORCHAUDIO:

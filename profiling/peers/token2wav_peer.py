@@ -89,14 +89,14 @@ def build_flow(text: str, steps: int = 10) -> Any:
 
 
 def build_hift(width: int) -> Any:
-    """The released one has a width of 512."""
+    """Builds the reference's vocoder. The released one has a width of 512."""
     module = reference("stepaudio2.flashcosyvoice.modules.hifigan")
     pitch = module.ConvRNNF0Predictor(cond_channels=width)
     return module.HiFTGenerator(base_channels=width, f0_predictor=pitch).eval()
 
 
 def randomise(module: nn.Module, seed: int = 0) -> None:
-    """Every parameter, as a fresh DiT has gates of zero and would only echo its noise."""
+    """Randomises every parameter, as a fresh DiT has gates of zero and would only echo its noise."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in module.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)

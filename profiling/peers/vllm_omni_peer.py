@@ -35,7 +35,7 @@ def lifted(module: str, *names: str, **known: object) -> SimpleNamespace:
 
 
 class RowLoop:
-    """Its duplex policy, for sessions that are all in open turns. Each call gives every row's next token."""
+    """vllm-omni's duplex policy, for sessions that are all in open turns. Each call gives every row's next token."""
 
     def __init__(self, rows: int, controls: Controls, bad: Sequence[int], decode: Any, sampling: Sampling) -> None:
         name = "MiniCPMO45OmniForConditionalGeneration"

@@ -30,6 +30,8 @@ WARM_SECONDS = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
+    """The model and the callers to profile."""
+
     model: str
     weights: str | dict[str, str] | None
     device: str
@@ -54,7 +56,7 @@ def find_nsys(given: str | None) -> str | None:
 
 
 def run(load: Load, folder: Path, nsys: str | None) -> tuple[traces.Trace, dict[str, Any]]:
-    """Also returns the model's stages and how its callers fared."""
+    """Profiles a load. Returns the trace, and the model's stages with how its callers fared."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:  # a failed run keeps the last report, and nsys sees no % to expand
         result = _run(load, Path(scratch), nsys)

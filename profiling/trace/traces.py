@@ -49,7 +49,7 @@ class Kernel(NamedTuple):
 
 @dataclass
 class Trace:
-    """Within the range LOAD, in order of time."""
+    """The steps, stages and kernels within the range LOAD, in order of time."""
 
     load: Range
     steps: list[Range]
@@ -59,7 +59,7 @@ class Trace:
 
 
 def read_nsys(path: Path, stages: Iterable[str]) -> Trace:
-    """`path` is a report's export to SQLite."""
+    """Reads a report's export to SQLite."""
     try:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as report:
             tables = {name for (name,) in report.execute("SELECT name FROM sqlite_master")}
@@ -104,7 +104,7 @@ def _trace(path: Path, ranges: list[Range], kernels: list[Kernel], stages: set[s
 
 
 def summary(trace: Trace, stages: Iterable[str]) -> list[Row]:
-    """On a GPU a stage's range is only its launch, and `device_ms` is the time of the kernels that it launched."""
+    """The profile's tables. On a GPU a stage's range is only its launch, and `device_ms` is the time of its kernels."""
     whole, device = trace.load.end - trace.load.start, _device_seconds(trace)
     rows = []
     for name in stages:
@@ -125,7 +125,7 @@ def summary(trace: Trace, stages: Iterable[str]) -> list[Row]:
 
 
 def _gaps(trace: Trace) -> list[float]:
-    """What is left of each step, without its stage and its wait."""
+    """The host's time in each step, without its stage and its wait."""
     starts, gaps = [step.start for step in trace.steps], [step.end - step.start for step in trace.steps]
     for span in trace.stages + trace.waits:
         if (index := bisect_right(starts, span.start) - 1) >= 0 and span.start < trace.steps[index].end:

@@ -1,4 +1,7 @@
-"""Checks of a caller's arguments. Past these, the core trusts its types."""
+"""Checks of a caller's arguments. Past these, the core trusts its types.
+
+They use no validation library, as the GPU check runs on machines where nothing can be installed.
+"""
 
 import json
 import math
@@ -14,7 +17,7 @@ from antiphon.scheduler.errors import InvalidInput
 def check_number(
     name: str, value: object, *, least: float = 0, most: float = math.inf, whole: bool = False, above: bool = False
 ) -> Any:
-    """Returns it as Python's own int or float: numpy's overflow. `above` leaves out `least` itself."""
+    """Checks a number's range, and returns it as Python's own, as numpy's overflow. `above` excludes `least` itself."""
     if isinstance(value, Integral if whole else Real) and not isinstance(value, bool):
         number = int(value) if isinstance(value, Integral) else float(value)
         if least <= number <= most and not (above and number == least):

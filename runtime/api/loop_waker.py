@@ -10,7 +10,7 @@ _of_loop: WeakValueDictionary[asyncio.AbstractEventLoop, "LoopWaker"] = WeakValu
 
 
 class LoopWaker:
-    """A wave has an event for each of hundreds of readers, and `call_soon_threadsafe` makes a system call each time."""
+    """Runs callbacks on a loop with one wake-up. `call_soon_threadsafe` would make a system call for each."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
@@ -19,7 +19,7 @@ class LoopWaker:
 
     @staticmethod
     def of(loop: asyncio.AbstractEventLoop) -> "LoopWaker":
-        """The loop's own, for as long as anyone holds it."""
+        """The loop's one waker, which lasts for as long as anyone holds it."""
         return _of_loop.setdefault(loop, LoopWaker(loop))
 
     def call_soon(self, callback: Callable[[], object]) -> None:

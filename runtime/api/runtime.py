@@ -17,7 +17,7 @@ from antiphon.scheduler.limits import Limits
 
 
 class Runtime:
-    """Loads `model` and starts its engine. See docs/api.md for the arguments."""
+    """A loaded model and its engine, on which sessions are opened. docs/reference/api.md has the arguments."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class Runtime:
         return Session(backend, backend.engine, backend.plan(backend.settings(**named, **others)), text, on_finish)
 
     async def aopen(self, **settings: Any) -> Session:
-        """`open`, off the event loop: the first use of a voice loads it."""
+        """Like `open`, but off the event loop, as the first use of a voice loads it."""
 
         def close_unwanted(opened: asyncio.Future[Session]) -> None:
             if not opened.cancelled() and not opened.exception():

@@ -66,12 +66,12 @@ class Session:
 
     @property
     def resumable(self) -> bool:
-        """Whether it still takes input."""
+        """Whether the session still takes input."""
         return not self._core.input.ended
 
     @property
     def done(self) -> Done | None:
-        """How it ended, once it has."""
+        """How the session ended, once it has."""
         return self._core.done
 
     @property
@@ -207,7 +207,7 @@ class Session:
                 core.commit()
 
     def _flush_audio(self) -> None:
-        """A mark follows all audio sent before it, so the resampler may keep none back."""
+        """Queues what the resampler holds back, as a commit or a piece of text must follow all audio sent before it."""
         if len(tail := self._intake.flush()) and not self._core.input.ended:
             self._core.put(tail, time.monotonic())
 
@@ -232,12 +232,12 @@ class Session:
             return core.read()
 
     def _forget(self, wake: Callable[[], None]) -> None:
-        """So that a timeout or a cancelled task leaves no reader behind."""
+        """Removes a waiting reader, so that a timeout or a cancelled task leaves none behind."""
         with self._engine.lock, suppress(ValueError):
             self._core.output.readers.remove(wake)
 
     def _finish(self, on_finish: Callable[[Session], object]) -> None:
-        """On a thread of its own, so that a slow callback holds up no other session."""
+        """Calls `on_finish`, on a thread of its own, so that a slow callback holds up no other session."""
         with self._sending:  # the constructor has returned
             pass
         try:

@@ -32,7 +32,7 @@ def read_clip(voice: object) -> tuple[Samples, int]:
 
 
 def decode_clip(data: bytes) -> tuple[Samples, int]:
-    """The same from a file's bytes."""
+    """Mono samples and their rate, from an audio file's bytes."""
     return read_clip(_read_start(data))
 
 

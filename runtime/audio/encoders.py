@@ -40,14 +40,14 @@ _COMPRESSED = {
 
 
 class Resampler(Intake):
-    """For a model's output, which is clipped where a caller's input would be refused."""
+    """Resamples a model's output, which is clipped where a caller's input would be refused."""
 
     def convert(self, samples: Samples, rate: int) -> Samples:
         return self.push(np.clip(np.nan_to_num(samples), -1, 1), rate, lambda seconds: None)
 
 
 class Encoder:
-    """One container of mono audio. No byte is ever revised, so a header states no length."""
+    """Encodes one container of mono audio. No byte is ever revised, so a header states no length."""
 
     def __init__(self, format: Format, rate: int = RATE, speed: float = 1.0) -> None:
         self._resampler = Resampler(rate)
@@ -78,7 +78,7 @@ class Encoder:
 
 
 def audio_frame(samples: Samples, rate: int, start: int) -> av.AudioFrame:
-    """16-bit, so that lossless formats hold the same samples. `start` counts the samples before it."""
+    """Samples as FFmpeg's frame: 16-bit, so that lossless formats agree. `start` counts the samples before it."""
     frame = av.AudioFrame.from_ndarray(pcm16(samples)[None], format="s16", layout="mono")
     frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), start
     return frame
@@ -121,7 +121,7 @@ class _Tempo:
 
 
 class _Pipe:
-    """It cannot seek, so FFmpeg writes the streaming form of each container."""
+    """A file that cannot seek, so that FFmpeg writes the streaming form of each container."""
 
     def __init__(self) -> None:
         self._written = bytearray()

@@ -20,7 +20,8 @@ from antiphon.scheduler.errors import InvalidInput, Unsupported
 Write = Callable[[Samples, int], None]
 
 _BLOCK_FRAMES = 1 << 16  # 8.2 s at the lowest rate
-# Compressed formats go to FFmpeg, as libsndfile trusts their stated length, which streamed files lack.
+# Neither library is enough alone. FFmpeg cannot read big-endian WAV, and its wheels lack libvorbis. libsndfile trusts
+# the stated length of compressed formats, which streamed files lack.
 _SNDFILE_MAGIC = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b".snd", b"caff", b"NIST")
 # Only containers that hold their own data: playlists and concat scripts would make FFmpeg open other files.
 _FFMPEG_OPTIONS = {
@@ -33,7 +34,7 @@ UNKNOWN_LENGTH = 0xFFFFFFFF
 
 
 def read_audio(source: Path | bytes) -> Generator[tuple[Samples, int]]:
-    """Yield mono blocks, each with its rate. The format is told from the content, not the name."""
+    """Yields mono blocks, each with its rate. The format is told from the content, not the name."""
     path = source if isinstance(source, Path) else "the audio"
     try:
         with _seekable(source) as file:
@@ -125,7 +126,7 @@ def _decode_ffmpeg(file: BinaryIO) -> Iterator[tuple[NDArray[Any], int]]:
 
 @contextmanager
 def wav_writer(target: Path | BinaryIO, default_rate: int) -> Iterator[Write]:
-    """Give `write(samples, rate)` for 16-bit mono audio. A file appears, or is replaced, only on success.
+    """Gives `write(samples, rate)` for 16-bit mono audio. A file appears, or is replaced, only on success.
 
     The first write sets the rate; `default_rate` is for when there is none.
     """
@@ -219,7 +220,7 @@ def _check_same_rate(file_rate: int, rate: int) -> None:
 
 
 def pcm16(samples: Samples) -> NDArray[np.int16]:
-    """np.clip and np.nan_to_num would take three times as long over a frame."""
+    """Converts to 16-bit PCM, clipped, with NaN as 0. np.clip and np.nan_to_num would take three times as long."""
     scaled = np.maximum(np.minimum(samples, 32767 / 32768), -1)
     scaled *= 32768
     scaled[np.isnan(scaled)] = 0

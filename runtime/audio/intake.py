@@ -29,7 +29,7 @@ _PCM = {"u1": (128, 2**7), "i2": (0, 2**15), "i4": (0, 2**31)}  # silence, full 
 
 
 class Intake:
-    """One session's input audio. The output is the same, bit for bit, however the input is cut."""
+    """Converts one session's input audio. The output is the same, bit for bit, however the input is cut."""
 
     def __init__(self, rate: int) -> None:
         self._rate = rate
@@ -40,7 +40,7 @@ class Intake:
     def push(
         self, data: NDArray[Any] | bytes | bytearray | memoryview, rate: float, check: Callable[[float], None]
     ) -> Samples:
-        """Convert one piece. `check` gets its length in seconds and may raise; a refused piece changes nothing."""
+        """Converts one piece. `check` gets its length in seconds and may raise; a refused piece changes nothing."""
         rate = valid_rate(rate)
         if isinstance(data, np.ndarray):
             check_shape(data)
@@ -63,7 +63,7 @@ class Intake:
         return samples
 
     def flush(self) -> Samples:
-        """Return what the resampler still holds, and start afresh."""
+        """Returns what the resampler still holds, and starts afresh."""
         tail: Samples = np.zeros(0, np.float32)
         if self._resampler is not None:
             tail = self._resampler.resample_chunk(tail, last=True)

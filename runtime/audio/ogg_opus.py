@@ -2,6 +2,7 @@
 
 FFmpeg's muxer keeps a page back, and its demuxer pulls its input and obeys the pre-skip. Each would delay every frame
 of a call by a frame, so the pages (RFC 3533 and 7845) are handled here, and only the packets go to the codec.
+The sphn library would do this, but has no wheel for ARM, which a GB200 needs.
 """
 
 import struct
@@ -30,7 +31,7 @@ _LOW_PASS = (np.sinc(np.arange(-32, 33) / 2) / 2 * np.kaiser(65, 8)).astype(np.f
 
 
 class Writer:
-    """Gives whole pages, one for each 40 ms, as soon as those samples are in."""
+    """Encodes samples as whole Ogg pages, one for each 40 ms, as soon as those samples are in."""
 
     def __init__(self) -> None:
         self._codec: Any = av.CodecContext.create("libopus", "w")
@@ -59,7 +60,7 @@ class Writer:
 
 
 class Reader:
-    """Takes bytes cut anywhere. Every sample of every packet comes out, whatever the granules and the pre-skip say."""
+    """Decodes bytes that are cut anywhere. Every sample comes out, whatever the granules and the pre-skip say."""
 
     def __init__(self) -> None:
         self._codec: Any = av.CodecContext.create("libopus", "r")  # never shown the header, so it skips nothing
@@ -68,7 +69,7 @@ class Reader:
         self._history: Samples = np.zeros(len(_LOW_PASS) - 1, np.float32)
 
     def push(self, data: bytes) -> Iterator[Samples]:
-        """A packet at a time, since two bytes can stand for 120 ms. Raises `InvalidInput`, and is then of no use."""
+        """Yields a packet at a time, as two bytes can stand for 120 ms. After an `InvalidInput` it is of no use."""
         self._unread += data
         while page := self._next_page():
             sizes, body = page
@@ -87,7 +88,7 @@ class Reader:
                         yield self._decode(packet)
 
     def _next_page(self) -> tuple[bytearray, bytearray] | None:
-        """Its segments' sizes and its body, once all of it has come."""
+        """The next page's segment sizes and body, once all of it has come."""
         unread = self._unread
         if not _MAGIC.startswith(unread[: len(_MAGIC)]):
             raise InvalidInput("the audio is not an Ogg stream")
@@ -118,6 +119,6 @@ class Reader:
 
 
 def _checksum(page: bytearray) -> bytes:
-    """Ogg's CRC is zlib's in a mirror, without the inversions at either end."""
+    """Ogg's CRC, which is zlib's with its bits mirrored, and without the inversions at either end."""
     mirrored = zlib.crc32(page.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
     return mirrored.to_bytes(4, "big").translate(_MIRRORED)

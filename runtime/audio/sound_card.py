@@ -18,7 +18,7 @@ BLOCK_SECONDS = 0.032
 
 
 class SoundCard:
-    """Both directions run at the device's own rate, which is the only one that every driver takes."""
+    """The default microphone and loudspeaker. Each runs at its own rate, the only one that every driver takes."""
 
     def __init__(self) -> None:
         try:
@@ -74,7 +74,7 @@ class SoundCard:
                 self._queue.append((samples, end - len(samples) / self._output_rate))
 
     def _fill(self, block: Samples) -> float | None:
-        """Returns how far playback has come, if it has moved."""
+        """Fills a block of output from the queue. Returns how far playback has come, if it has moved."""
         position = None
         block[:] = 0
         with self._lock:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def parse_weights(text: str | None) -> str | dict[str, str] | None:
-    """One source, or a source for each part, as in `ear=A,thinker=B`."""
+    """Parses `--weights`: one source, or a source for each part, as in `ear=A,thinker=B`."""
     if not text or not re.match(r"\w+=", text) or Path(text).exists():
         return text
     parts = (part.partition("=") for part in text.split(",") if part.strip())
@@ -15,7 +15,7 @@ def parse_weights(text: str | None) -> str | dict[str, str] | None:
 
 
 def runtime_arguments(arguments: Namespace) -> dict[str, Any]:
-    """All but the model and the limits. A switch that is not given is None, which leaves it to the environment."""
+    """The arguments of `Runtime` but the model and limits. A switch that is not given is left to the environment."""
     plain = {name: getattr(arguments, name) for name in ("device", "precision", "kv_cache", "attention")}
     switches = {name: getattr(arguments, name) or None for name in ("eager", "unchecked")}
     return {"weights": parse_weights(arguments.weights), **plain, **switches}

@@ -45,7 +45,7 @@ def serve(arguments: Namespace) -> None:
 
 
 def load_backend(model: str, **arguments: Any) -> "Backend":
-    """Runs in the worker process. This process never imports torch."""
+    """Loads the model. It runs in the worker process, so that the server's own never imports torch."""
     from antiphon.api.backend import Backend
 
     return Backend(model, **arguments)

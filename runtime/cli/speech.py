@@ -251,5 +251,5 @@ def _print(arguments: Namespace, report: _Report, *lines: str) -> None:
 
 
 def _plain(text: str) -> str:
-    """One line, with nothing that a terminal would obey."""
+    """The text on one line, with nothing that a terminal would obey."""
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())

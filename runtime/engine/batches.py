@@ -13,7 +13,7 @@ Inputs = Sequence[tuple[Any, ...]]  # of each call
 
 
 def bucket(rows: int) -> int:
-    """1, 2, 3, 4, 6, 8, 12, 16, 24, ...: padding is under a third of any batch."""
+    """The size of the graph for a batch: 1, 2, 3, 4, 6, 8, 12, 16, 24, ... Padding is under a third of any batch."""
     power = 1 << (rows - 1).bit_length()
     return power * 3 // 4 if rows <= power * 3 // 4 else power
 
@@ -64,6 +64,6 @@ def _blank(like: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _blank_rows(like: tuple[Any, ...], tokens: int, rows: int) -> list[tuple[Any, ...]]:
-    """For a packed stage: `rows` calls that share `tokens` evenly, so that none outgrows a page table."""
+    """Padding for a packed stage: `rows` calls that share `tokens` evenly, so that none outgrows a page table."""
     first, rest = np.zeros((tokens, *like[0].shape[1:]), like[0].dtype), _blank(like[1:])
     return [(part, *rest) for part in np.array_split(first, rows)]

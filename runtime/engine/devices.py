@@ -35,7 +35,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 
 def choose_precision(name: str | None, device: torch.device) -> Precision:
-    """The first that the device offers, unless one is named."""
+    """The named precision, checked against the device, or else the device's default."""
     if device.type == "cuda":
         offered = [Precision.BFLOAT16, Precision.FP8, Precision.FLOAT32]
     else:
@@ -54,7 +54,7 @@ def choose_kv_cache(name: str | None) -> KvCache | None:
 
 
 def choose_attention(name: str | None, device: torch.device, kv_cache: KvCache | None = None) -> str:
-    """The environment's choice is for cards only, so that one setting can serve a machine's every process."""
+    """The attention back end. $ANTIPHON_ATTENTION applies only to GPUs, so that it can be set for a whole machine."""
     if name is None and device.type != "cuda":
         return "torch"
     chosen = os.environ.get("ANTIPHON_ATTENTION") or "vllm" if name is None else name
@@ -69,7 +69,7 @@ def choose_attention(name: str | None, device: torch.device, kv_cache: KvCache |
 
 
 def free_bytes(device: torch.device) -> float:
-    """For weights, slots and pages. On a CPU, a page takes memory only once it is used."""
+    """The memory left for weights, slots and pages. Unbounded on a CPU, where a page takes none until it is used."""
     if device.type != "cuda":
         return math.inf
     torch.cuda.empty_cache()  # what loading left behind
@@ -87,7 +87,7 @@ def check_backends(device: torch.device, precision: Precision, flashinfer: bool)
 
 
 def card_name(device: torch.device) -> str:
-    """All that a kernel's best launch settings depend on."""
+    """The GPU's name and Triton's version, which is all that a kernel's best launch settings depend on."""
     return f"{torch.cuda.get_device_name(device)}, Triton {_version('triton')}"
 
 

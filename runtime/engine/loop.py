@@ -31,7 +31,7 @@ log = logging.getLogger("antiphon")
 
 @dataclass
 class Usage:
-    """Of one stage. Seconds are the host's: launching it and waiting for it."""
+    """One stage's totals. Seconds are the host's: launching it and waiting for it."""
 
     steps: int = 0
     rows: int = 0
@@ -46,7 +46,7 @@ class _Flight(NamedTuple):
 
 
 class Engine:
-    """`lock` guards the scheduler and its sessions. It is never held while a stage runs."""
+    """Runs the scheduler's waves on a thread. `lock` guards it and its sessions, and no stage runs under it."""
 
     def __init__(
         self, scheduler: Scheduler, runner: Runner, memory: Memory, clock: Callable[[], float] = time.monotonic
@@ -81,7 +81,7 @@ class Engine:
 
     @contextmanager
     def changing(self, session: SessionCore) -> Iterator[None]:
-        """For the caller's side of a session."""
+        """Holds the lock while a caller changes a session, and then wakes the engine."""
         with self.lock:
             self.scheduler.touch(session)
             try:

@@ -38,7 +38,10 @@ def short_collections() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands each large temporary back to the kernel, and the next step faults its pages in again."""
+    """Makes glibc keep freed memory.
+
+    By default it returns each large temporary, which the next step faults in again.
+    """
     _call("malloc_trim", 0)  # what loading left behind
     _call("mallopt", _M_MMAP_THRESHOLD, 32 * _MIB)
     _call("mallopt", _M_TRIM_THRESHOLD, 128 * _MIB)

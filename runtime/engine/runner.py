@@ -21,7 +21,7 @@ _ALIGN = 16  # bytes: Triton compiles another kernel for a pointer that is less 
 
 
 def cuda_capture() -> Capture:
-    """All graphs share one pool: each one's output is downloaded, in stream order, before the next replays."""
+    """Makes a `Capture`. Its graphs share one pool: each one's output is downloaded, in order, before the next runs."""
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -43,7 +43,7 @@ def cuda_capture() -> Capture:
 
 
 def uncaptured(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """In place of a capture: batches are padded as for a graph, and each kernel is launched by itself."""
+    """A `Capture` that records nothing: batches are padded as for a graph, and each kernel is launched by itself."""
     return run
 
 
@@ -93,7 +93,7 @@ class _Shape(NamedTuple):
 
 
 class Runner:
-    """With no `capture`, stages are called directly on host tensors, which is the CPU's path."""
+    """Launches batches, through graphs if it has a `capture`. On a CPU, stages are called directly on host tensors."""
 
     def __init__(self, device: torch.device, capture: Capture | None) -> None:
         self.graphs: dict[_Shape, tuple[_Step, Callable[[], Tensor]]] = {}
@@ -154,7 +154,7 @@ def arguments(stage: Stage, slots: list[int], inputs: Inputs, graphed: bool) -> 
 
 
 def _rows(outputs: Sequence[Tensor], calls: int) -> Rows:
-    """Arrays are copied: a view would keep the whole batch alive, and let one caller see another's audio."""
+    """Splits outputs into a row for each call. Arrays are copied: a view would let one caller see another's audio."""
     try:
         columns = [t[:calls].tolist() if t.dim() == 1 else [row.copy() for row in t.numpy()[:calls]] for t in outputs]
     except (TypeError, IndexError, AttributeError) as error:

@@ -72,7 +72,7 @@ def _warnings_only(record: logging.LogRecord) -> bool:
 
 
 def held_storages(owner: object) -> dict[int, torch.UntypedStorage]:
-    """Of every tensor that can be reached from `owner`, by id."""
+    """The storage of every tensor that can be reached from `owner`, by id."""
     seen, storages, waiting = set(), {}, [owner]
     while waiting:
         if id(thing := waiting.pop()) in seen or isinstance(thing, type | ModuleType):

@@ -109,7 +109,7 @@ def _require_none(mismatches: list[str]) -> None:
 
 
 def _examples(stages: Sequence[Stage]) -> Iterator[tuple[Stage, tuple[Any, ...]]]:
-    """With noise for the signal, as zeros would hide most faults. A packed input holds tokens, even as floats."""
+    """Yields each stage's examples, with noise for signal, as zeros hide faults. Packed inputs hold tokens."""
     for stage in stages:
         for example in stage.examples():
             if example and not stage.packed and getattr(example[0], "dtype", None) == np.float32:
@@ -140,6 +140,6 @@ def _restoring(memory: Memory) -> Iterator[None]:
 
 
 def _borrowed(memory: Memory) -> list[Tensor]:
-    """All that the checks write to, apart from scratch."""
+    """All the state that the checks write to, apart from scratch."""
     pages = [cache.pages[:, :, 1 : 1 + _PAGES] for cache in memory.caches]
     return [state.values[_SLOT] for state in memory.states] + pages

@@ -15,7 +15,7 @@ _stand_ins: list[_Annotate] = []
 
 
 def nvtx_range(name: str, rows: int | None = None) -> AbstractContextManager[object]:
-    """`rows` is the size of a stage's batch, and becomes the range's payload."""
+    """A named range in a profile. `rows` is the size of a stage's batch, and becomes the range's payload."""
     return (_stand_ins[-1] if _stand_ins else _annotator())(name, rows)
 
 

@@ -28,7 +28,7 @@ _STARTED = int(time.time())
 
 
 def make_app(worker: WorkerClient) -> Starlette:
-    """The caller keeps `worker.running()` around it."""
+    """Builds the app. The caller keeps `worker.running()` around it."""
     routes = [
         Route("/", _page),
         Mount("/page", StaticFiles(directory=PAGE)),

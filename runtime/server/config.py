@@ -39,6 +39,8 @@ BURST_SECONDS = 20
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """The settings of `antiphon serve`."""
+
     load: Callable[[], Backend]  # pickled, and called in the worker process
     voices: tuple[str, ...] = ()  # NAME or NAME=FILE. The first is the default
     instructions: str | None = None

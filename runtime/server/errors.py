@@ -1,4 +1,4 @@
-"""How an error looks on the wire."""
+"""The server's own errors, and how any error looks on the wire."""
 
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ class Idle(AntiphonError):
 
 
 class ProtocolError(errors.InvalidInput):
-    """One that a protocol has a code of its own for."""
+    """An error for which a protocol defines its own code."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)

@@ -24,12 +24,12 @@ log = logging.getLogger("antiphon")
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Uvicorn's own handlers would close every WebSocket at once."""
+        """Leaves signals to us. Uvicorn's own handlers would close every WebSocket at once."""
         yield
 
 
 def serve(config: Config) -> None:
-    """Returns after a drain. Raises if the model does not load or the engine dies."""
+    """Serves until a signal, and then drains. Raises if the model does not load or the engine dies."""
     logging.basicConfig(format="antiphon: %(message)s")
     log.setLevel(logging.INFO)
     if config.replicas:
@@ -41,7 +41,7 @@ def serve(config: Config) -> None:
 
 
 def _listen(config: Config) -> socket.socket:
-    """Before the model loads, so that a port in use is told at once."""
+    """Opens the port. That comes before the model loads, so that a port in use is reported at once."""
     try:
         family = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0][0]
         listener = socket.create_server((config.host, config.port), family=family, backlog=2048)

@@ -1,4 +1,4 @@
-"""What /metrics reports: some from the sockets' process, and some from the engine's."""
+"""The Prometheus metrics: some of the server's process, and some of the worker's."""
 
 from __future__ import annotations
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 
 async def until_first(*works: Awaitable[object]) -> None:
-    """Runs them side by side until one returns or raises, and cancels the rest."""
+    """Runs the awaitables side by side until one returns or raises, and cancels the rest."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

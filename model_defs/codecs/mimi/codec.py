@@ -20,7 +20,7 @@ _CLIP_FRAMES = 16  # through the convolutions at once: a frame is 0.5 MB at thei
 
 
 class Mimi:
-    """The decoder multiplies in `dtype`. The encoder is float32, as 16 bits change codes. The two share no state.
+    """The streaming codec. Its decoder multiplies in `dtype`, and its encoder in float32, as 16 bits change codes.
 
     `hidden_keys` is how many of a full window's oldest keys go unseen: 0 for Moshi, and 1 for PersonaPlex.
     """
@@ -54,19 +54,19 @@ class Mimi:
         weights.finish(*UNUSED)
 
     def encode(self, slots: Tensor, samples: Tensor) -> Tensor:
-        """Each row's next frame, float32 [B, 1920], to int64 [B, 8]."""
+        """Encodes each row's next frame, float32 [B, 1920], to int64 [B, 8]."""
         step = self._encoder_transformer.advance(slots)
         x = self._encoder_transformer(self._encoder(slots, samples[..., None]), step)
         return self._quantiser.encode(self._downsample(slots, x, step.starts == 0)[:, 0])
 
     def decode(self, slots: Tensor, codes: Tensor) -> Tensor:
-        """Each row's next codes, int64 [B, 8], to float32 [B, 1920]."""
+        """Decodes each row's next codes, int64 [B, 8], to float32 [B, 1920]."""
         x = self._upsample(slots, self._quantiser.decode(codes)[:, None])
         x = self._decoder_transformer(x, self._decoder_transformer.advance(slots))
         return self._decoder(slots, x)[..., 0]
 
     def encode_clip(self, samples: Tensor) -> Tensor:
-        """[N * 1920], on any device, to the [N, 8] of a fresh stream. Its state is its own, so any thread may call."""
+        """Encodes a whole clip, [N * 1920] on any device, to the [N, 8] of a fresh stream. Any thread may call it."""
         if not len(samples) or len(samples) % FRAME_SAMPLES:
             raise ValueError(
                 f"a clip must be one or more frames of {FRAME_SAMPLES} samples, not {len(samples)} samples"

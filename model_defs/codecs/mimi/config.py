@@ -30,7 +30,7 @@ class Config:
 
     @classmethod
     def of(cls, source: str, loaders: Loaders) -> Self:
-        """No tensor shows the window or the size of a head, so those are the released model's."""
+        """Reads the sizes from a file's tensors. None shows the window or a head's size, so those are the release's."""
         layer = "encoder_transformer.transformer.layers.{}.linear1.weight".format
         with reading(f"Mimi in {source}"):
             hidden, width = loaders[layer(0)]().shape

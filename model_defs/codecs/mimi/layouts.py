@@ -39,7 +39,7 @@ def moshi_layout(checkpoint: Checkpoint) -> Loaders:
 
 
 def either_layout(checkpoint: Checkpoint) -> Loaders:
-    """Transformers' layout where the checkpoint's config says that it is Mimi alone, and otherwise Moshi's."""
+    """Opens the tensors: in transformers' layout if the config says that it is Mimi alone, or else in Moshi's."""
     config = checkpoint.json("config.json") if checkpoint.find("config.json") else {}
     if config.get("model_type") != "mimi":
         return moshi_layout(checkpoint)
@@ -63,6 +63,6 @@ def _renamed(name: str) -> str:
 
 
 def _joined(q: Callable[[], Tensor], k: Callable[[], Tensor], v: Callable[[], Tensor]) -> Tensor:
-    """Transformers rotates a head's first half against its second, and we rotate its adjacent pairs."""
+    """Joins the projections, reordering rows: transformers rotates a head's halves, and we its adjacent pairs."""
     paired = [load().unflatten(0, (-1, 2, HEAD_DIM // 2)).transpose(1, 2).flatten(0, 2) for load in (q, k)]
     return torch.cat([*paired, v()])

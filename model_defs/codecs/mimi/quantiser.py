@@ -29,7 +29,7 @@ class Quantiser:
         self._tables = torch.cat(tables)  # [8, size, width]: already projected, so that decoding is only a sum
 
     def encode(self, latents: Tensor) -> Tensor:
-        """[N, width] to [N, 8]."""
+        """Quantises latents [N, width] to codes [N, 8]."""
         parts = self._project(latents).chunk(len(self._books), 1)
         return torch.cat([nearest_codes(part, books) for part, books in zip(parts, self._books, strict=True)], 1)
 

@@ -14,21 +14,21 @@ _SHORT = 5  # this many layers next to each transformer take at most 16 steps a 
 
 
 class Downsampler:
-    """Steps to frames. Alone among the convolutions, it pads a stream with copies of its first step."""
+    """The convolution from steps to frames. Unlike the others, it pads a stream with copies of its first step."""
 
     def __init__(self, conv: ConvWeight, memory: Memory) -> None:
         self.conv = conv
         self._history = memory.slot_state(1, conv.inputs)
 
     def __call__(self, slots: Tensor, x: Tensor, first: Tensor) -> Tensor:
-        """`first` is bool [B]: the rows whose streams start here."""
+        """Makes a frame of each row's steps. `first` is bool [B]: the rows whose streams start here."""
         steps = self._history.view(-1, FRAME_STEPS, x.shape[2])
         steps.index_copy_(0, slots, torch.where(first[:, None, None], x[:, :1], steps.index_select(0, slots)))
         return stream_conv(x, self.conv, self._history, slots)
 
 
 def encoder_layers(weights: Weights, config: Config) -> list[Layer]:
-    """The checkpoint numbers its modules in order, ELUs included."""
+    """Loads the encoder's convolutions. The checkpoint numbers its modules in order, ELUs included."""
     model, channels = weights / "encoder.model", config.filters
     layers = [Layer(_conv(model / 0, channels, 1, 7))]
     for stage, stride in enumerate(STRIDES):

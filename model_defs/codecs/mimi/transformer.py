@@ -36,7 +36,7 @@ class _Layer:
 
 
 class Transformer:
-    """A frame's two steps are written before either attends, so its first sees one key fewer than its second.
+    """Mimi's transformer. A frame's two steps are written before either attends, so the first sees one key fewer.
 
     The products and the ring are in `dtype`, and the residual stream is float32.
     """
@@ -60,11 +60,11 @@ class Transformer:
         return RingStep(slots, starts, self._turns(starts[:, None] + self._steps), self._window, self._span)
 
     def __call__(self, x: Tensor, step: RingStep) -> Tensor:
-        """One frame of each row, [B, 2, width]."""
+        """Transforms one frame of each row, [B, 2, width]."""
         return self._run(x, step.slots, lambda qkv, ring: ring_attention(qkv, ring, step))
 
     def whole(self, x: Tensor) -> Tensor:
-        """A stream from its start, [1, T, width], under a mask of what the ring would show. It touches no slot."""
+        """Transforms a stream from its start, [1, T, width], masked as the ring would be. It touches no slot."""
         key = torch.arange(x.shape[1], device=x.device)
         query, turns = key[:, None], self._turns(key)[:, None, None]
         seen = (key <= query) & (key >= query - query % FRAME_STEPS + FRAME_STEPS - self._span)

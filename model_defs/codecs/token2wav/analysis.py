@@ -27,13 +27,15 @@ Speaker = Callable[[Tensor], Tensor]  # an fbank [frames, 80] to [192], on the C
 
 
 class Prompt(NamedTuple):
+    """What the flow needs of a voice's recording."""
+
     codes: Tensor  # int64 [N], at 25 Hz
     speaker: Tensor  # [192]
     mel: Tensor  # [2N, 80]
 
 
 class Analyser:
-    """It keeps nothing between calls, so any thread may call it."""
+    """Makes a `Prompt` of a recording. It keeps nothing between calls, so any thread may call it."""
 
     def __init__(self, source: str, device: torch.device) -> None:
         self._device = device
@@ -43,7 +45,7 @@ class Analyser:
 
     @torch.no_grad()
     def __call__(self, clip: Samples, rate: int) -> Prompt:
-        """`clip` is mono, and lasts from 0.5 s to the 30 s that the tokenizer was trained on."""
+        """Analyses a mono `clip`, which lasts from 0.5 s to the 30 s that the tokenizer was trained on."""
         samples = torch.tensor(clip, dtype=torch.float32)
         narrow = resample(samples, rate, whisper.RATE)
         codes = self._tokenizer(self._log_mel(narrow[None])[0].to(self._device))
@@ -54,7 +56,7 @@ class Analyser:
 
 
 def _projection(source: str) -> Speaker:
-    """Generated weights have no graph to run. This has CAM++'s shapes, and tells voices apart by their spread."""
+    """Stands in for the speaker network, CAM++, under generated weights. It tells voices apart by their spread."""
     weight = Weights(source, None, _CPU, Precision.FLOAT32).get("speaker.weight", SPEAKER_WIDTH, MELS)
     bias = weight[:, 0]  # so that silence, too, has a direction
     return lambda fbank: F.linear(fbank.std(0), weight, bias)

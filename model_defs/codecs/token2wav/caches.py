@@ -15,7 +15,7 @@ SPARE_FRAMES = 100  # attention keeps this many more than the voice has
 
 
 class Caches(NamedTuple):
-    """Each has a leading axis of slots. In the DiT's, the next is the guidance branch."""
+    """The flow's caches. Each has a leading axis of slots. In the DiT's, the next axis is the guidance branch."""
 
     frames: Tensor  # so far, the voice's included
     prompt_frames: Tensor
@@ -29,7 +29,7 @@ class Caches(NamedTuple):
 
     @classmethod
     def allocate(cls, c: FlowConfig, zeros: Callable[..., Tensor], precision: Precision) -> Self:
-        """`zeros(*shape, dtype=...)` adds the axis of slots."""
+        """Makes the caches through `zeros(*shape, dtype=...)`, which adds the axis of slots."""
         cells, width, dtype = c.prompt_codes * FRAMES_PER_CODE + SPARE_FRAMES, c.encoder_width, precision.codec_dtype
         # The largest by far, so it is halved even beside int8's float32 products. Its keys are normed, so they fit.
         dit_dtype = torch.float32 if precision is Precision.FLOAT32 else torch.float16
@@ -59,7 +59,7 @@ class Progress(NamedTuple):
         return torch.minimum(self.before, self.prompt + SPARE_FRAMES)
 
     def encoder_survivors(self, stride: int, cells: int) -> Tensor:
-        """[B, cells]: the next cache, as indices into this one followed by the chunk. An entry spans `stride` frames.
+        """The encoder's next cache, [B, cells], indexing this one and then the chunk. An entry spans `stride` frames.
 
         The model's authors store entries oldest first, `stride` times over, and keep the first `prompt` and the last
         SPARE_FRAMES of that. So the frame blocks keep the voice and the newest frames, while the code blocks stop at
@@ -73,7 +73,7 @@ class Progress(NamedTuple):
         return torch.where(entry < old, entry, entry - old + cells)
 
     def dit_chunk(self, frames: int, cells: int) -> Chunk:
-        """Two rows for each of these: the guidance branches.
+        """The chunk's place in the DiT's cache, with two rows for each of these: the guidance branches.
 
         The model's authors store the newest chunk first, and keep the first `prompt` and the last SPARE_FRAMES.
         Read backwards, that is a fixed head and then a ring, which each chunk enters last frame first.
@@ -102,5 +102,5 @@ class Edge:
 
 
 def twice(x: Tensor, dim: int = 0) -> Tensor:
-    """Each entry along `dim`, and then the same again."""
+    """Repeats each entry along `dim` once."""
     return torch.stack((x, x), dim + 1).flatten(dim, dim + 1)

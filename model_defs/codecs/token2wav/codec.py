@@ -23,7 +23,7 @@ _LEAST_VOICE_CODES = 30  # the DiT's ring is as long as the voice, and must hold
 
 
 class Vocoder(Stage):
-    """(mel [T, MELS], how many frames are real, first, final) to (samples, how many are real)."""
+    """The vocoder's stage: (mel [T, MELS], how many frames are real, first, final) to (samples, how many are real)."""
 
     name = "token2wav.vocoder"
     graphed = True
@@ -33,7 +33,7 @@ class Vocoder(Stage):
         self.hift = Hift(source, setup)
 
     def examples(self) -> list[tuple[Any, ...]]:
-        """From the middle of a turn, where a chunk fades in over the one before."""
+        """Inputs from the middle of a turn, where a chunk fades in over the one before."""
         sizes = [width * FRAMES_PER_CODE for width in WIDTHS]
         return [(np.zeros((frames, MELS), np.float32), frames, False, False) for frames in sizes]
 
@@ -63,7 +63,7 @@ class Timbre(Stage):
 
 
 class Token2wav:
-    """`source` is "tiny", "random", or a MiniCPM-o checkpoint."""
+    """The codec: its flow, its vocoder and its voices. `source` is "tiny", "random", or a MiniCPM-o checkpoint."""
 
     def __init__(self, source: str, setup: Setup) -> None:
         self.flow = Flow(source, setup)
@@ -76,7 +76,7 @@ class Token2wav:
         return [self.flow, self.vocoder]
 
     def voice(self, clip: Samples, rate: int) -> Timbre:
-        """From the start of a mono clip. It may run on any thread, beside the engine."""
+        """Prepares a voice from the start of a mono clip. It may run on any thread, beside the engine."""
         most = self.flow.config.prompt_codes
         clip = clip[: most * rate // CODE_RATE]
         clip = np.pad(clip, (0, max(0, _LEAST_VOICE_CODES * rate // CODE_RATE - len(clip))))

@@ -18,7 +18,7 @@ SPEAKER_WIDTH = 192
 
 @dataclass(frozen=True)
 class FlowConfig:
-    """The defaults are the released sizes."""
+    """The sizes of the flow. The defaults are the released ones."""
 
     encoder_width: int = 512
     encoder_heads: int = 8
@@ -39,7 +39,7 @@ TINY = FlowConfig(32, 2, 64, 1, 1, 32, 2, 16, 64, 2, steps=2, prompt_codes=50)
 
 
 def read_config(path: Path) -> FlowConfig:
-    """A setting that the file leaves out has the default of the class that it would be passed to."""
+    """Reads flow.yaml. A setting that it leaves out has the default of the class that it would be passed to."""
     with reading(path):
         flow = read_yaml(path).section("flow", "CausalMaskedDiffWithXvec")
         encoder = flow.section("encoder", "UpsampleConformerEncoderV2")

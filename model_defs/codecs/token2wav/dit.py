@@ -23,7 +23,7 @@ _CONV_SIZE = 3
 
 
 class _Modulation(NamedTuple):
-    """Of one branch at one Euler step."""
+    """The modulation vectors of one branch at one Euler step."""
 
     affine: Affine
     gate: Tensor
@@ -53,7 +53,7 @@ class Dit:
         self._out = narrowed(weights.affine("final_layer.linear", MELS, c.width), dtype)
 
     def __call__(self, x: Tensor, condition: Tensor, caches: Caches, at: Progress) -> Tensor:
-        """From noise [B, T, MELS]. `condition` is [B, T, 3 * MELS]: the encoder's output, the speaker, a known mel."""
+        """Solves from noise [B, T, MELS]. `condition` is [B, T, 3 * MELS]: the encoding, the speaker, a known mel."""
         chunk = at.dit_chunk(x.shape[1], caches.dit_attention.shape[-2])
         attention, edges = caches.dit_attention.flatten(0, 1), caches.dit_edges.flatten(0, 1)
         guided = F.linear(condition.float(), self._in_condition, self._in_bias)

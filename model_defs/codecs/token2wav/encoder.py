@@ -18,7 +18,7 @@ _BLOCK_EPS = 1e-12
 
 
 class Encoder:
-    """Products and the output are in `dtype`, and the residual stream is float32."""
+    """The flow's encoder. Products and the output are in `dtype`, and the residual stream is float32."""
 
     def __init__(self, c: FlowConfig, weights: Weights, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -37,7 +37,7 @@ class Encoder:
         self._out = narrowed(weights.affine("encoder_proj", MELS, width), dtype)
 
     def __call__(self, codes: Tensor, known: Tensor, caches: Caches, at: Progress) -> Tensor:
-        """[B, N + lookahead] to [B, 2N, MELS]. Past its first `known` codes, a row looks ahead at zeros."""
+        """Encodes codes [B, N + lookahead] to [B, 2N, MELS]. Past its first `known` codes, a row sees zeros ahead."""
         unknown = torch.arange(codes.shape[1], device=codes.device) >= known[:, None]
         x = F.embedding(codes, self._codes).masked_fill_(unknown[..., None], 0)
         ahead = F.leaky_relu(F.linear(x.to(self._dtype).unfold(1, LOOKAHEAD_CODES + 1, 1).flatten(2), *self._ahead))
@@ -84,7 +84,7 @@ class _Stack:
         self._blocks = [_Block(c, weights / index, waves, dtype) for index in range(count)]
 
     def __call__(self, x: Tensor, cache: Tensor, at: Progress) -> tuple[Tensor, Gated]:
-        """The stream, and the last branch, which is yet to be added to it."""
+        """Returns the residual stream, and the last branch, which is yet to be added to it."""
         rows, steps, cells = len(x), x.shape[1], cache.shape[2]
         cached, counts = at.cached[:, None] // self._stride, at.counts[:, None] // self._stride
         key = torch.arange(cells + steps, device=x.device)

@@ -21,7 +21,7 @@ _UNVOICED_NOISE = _AMPLITUDE / 3
 
 
 class Excitation:
-    """Pitch and phase are float64. A chunk's phase reaches 10,000 radians, where float32 rounds by 0.001."""
+    """Makes the vocoder's source signal. Pitch and phase are float64: at 10,000 radians, float32 rounds by 0.001."""
 
     def __init__(self, weights: Weights, width: int) -> None:
         self._layers = []
@@ -38,7 +38,7 @@ class Excitation:
         self._from_centre = from_centre.view(2, -1, 1)
 
     def __call__(self, mel: Tensor, frames: Tensor, noise: Tensor) -> Tensor:
-        """[B, T, 80] with `frames` valid in each row, and unit normal [B, T * 480], to [B, T * 480]."""
+        """Makes the source, [B, T * 480], from mel [B, T, 80] with `frames` valid, and as much normal noise."""
         hertz = self._pitch(mel, frames)
         turns = hertz * self._multiples % 1  # per sample, [B, T, harmonics]
         centres = (turns.cumsum(1) * FRAME_SAMPLES % 1 * math.tau).float()
@@ -52,7 +52,7 @@ class Excitation:
         return (mixed + self._bias).tanh_().flatten(1)
 
     def _pitch(self, mel: Tensor, frames: Tensor) -> Tensor:
-        """[B, T, 1] in hertz, and 0 past each row's end."""
+        """Predicts each frame's pitch, [B, T, 1] in hertz, and 0 past each row's end."""
         outside = (torch.arange(mel.shape[1], device=mel.device) >= frames[:, None])[..., None]
         x = mel.double()
         for layer in self._layers:

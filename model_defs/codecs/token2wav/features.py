@@ -16,7 +16,7 @@ _BLOCK_SAMPLES = 1 << 14
 
 
 def resample(samples: Tensor, rate: int, target: int) -> Tensor:
-    """By a short Hann-windowed sinc. A sharper filter would change the top mel bins, and with them some codes."""
+    """Resamples by a short Hann-windowed sinc. A sharper filter would change the top mel bins, and so some codes."""
     if rate == target:
         return samples
     crossings_per_sample = _CUTOFF * min(1, target / rate)

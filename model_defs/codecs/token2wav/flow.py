@@ -35,7 +35,7 @@ PRIMING_KEY = 0x5EED
 
 
 class Flow(Stage):
-    """(codes [width + lookahead], how many are known, final) to (mel [2 * width, MELS], how many frames are real).
+    """The flow's stage: (codes [width + lookahead], how many are known, final) to (mel, how many frames are real).
 
     Unless the chunk is final, its last known codes are only looked at, and must be sent again.
     """
@@ -106,5 +106,5 @@ class Flow(Stage):
 
 
 def chunk_noise(keys: Tensor, before: Tensor, frames: int) -> Tensor:
-    """[B, frames, MELS]. The counter is the chunk's place in its utterance, so no utterance depends on another."""
+    """A chunk's noise, [B, frames, MELS]. The counter is its place in its utterance, so utterances are independent."""
     return normal(keys, before, torch.arange(frames * MELS, device=keys.device)).view(-1, frames, MELS)

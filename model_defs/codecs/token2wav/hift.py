@@ -42,7 +42,7 @@ _GENERATED = {"random": HiftConfig(damping=0.2), "tiny": HiftConfig(32, 16, (3,)
 
 
 class Hift:
-    """Each chunk is decoded behind the last 8 frames of the one before, on their source, and fades in over them.
+    """The vocoder. Each chunk is decoded behind the last 8 frames of the one before, and fades in over them.
 
     The convolutions are in the precision's `codec_dtype`. The source and the inverse STFT never narrow.
     """
@@ -63,7 +63,7 @@ class Hift:
     def __call__(
         self, slots: Tensor, mel: Tensor, frames: Tensor, first: Tensor, final: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """`mel` is [B, T, 80] with `frames` valid in each row. Returns [B, (T + 8) * 480] and the valid counts.
+        """Decodes `mel` [B, T, 80], with `frames` valid in each row. Returns [B, (T + 8) * 480] and the valid counts.
 
         The last 8 frames' samples are held back for the next chunk, unless this one is `final`.
         """
@@ -143,7 +143,7 @@ class _Decoder:
 
 
 class _Level:
-    """`rate` is the steps per frame of its output, and `share` scales its input."""
+    """One level of upsampling. `rate` is the steps per frame of its output, and `share` scales its input."""
 
     def __init__(
         self, c: HiftConfig, weights: Weights, index: int, rate: int, share: float, dtype: torch.dtype

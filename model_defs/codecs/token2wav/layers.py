@@ -12,5 +12,5 @@ def narrowed(layer: tuple[Tensor, Tensor], dtype: torch.dtype) -> tuple[Tensor, 
 
 
 def joined(*layers: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """Linear layers that read the same input, as one."""
+    """Joins linear layers that read the same input into one."""
     return torch.cat([weight for weight, _ in layers]), torch.cat([bias for _, bias in layers])

@@ -48,13 +48,13 @@ class SpeechTokenizer:
         weights.finish("/quantizer/*")  # the rounding's constants, and the way back up
 
     def __call__(self, mel: Tensor) -> Tensor:
-        """[128, T] to int64 [T / 4], rounded up."""
+        """Turns a log-mel [128, T] into codes, int64 [T / 4], rounded up."""
         digits = (self.levels(mel) * 0.999).round().long() + 1
         codes: Tensor = (digits * 3 ** torch.arange(_DIGITS, device=mel.device)).sum(1)
         return codes
 
     def levels(self, mel: Tensor) -> Tensor:
-        """[T / 4, 8] between -1 and 1: the digits before rounding."""
+        """The codes' digits before rounding, [T / 4, 8], between -1 and 1."""
         x = mel
         for conv in self._convs:
             x = F.gelu(F.conv1d(x, *conv, stride=2, padding=1))

@@ -103,7 +103,7 @@ def as_text(report: Report) -> str:
 
 
 def _audio_path(output: Path, target: Target, run: int) -> Path:
-    """The first run is laid out as seed-tts-eval's own scripts expect."""
+    """Where a target's audio goes. The first run is laid out as seed-tts-eval's own scripts expect."""
     return output / (f"run-{run}" if run > 1 else "") / f"{target.name}.wav"
 
 

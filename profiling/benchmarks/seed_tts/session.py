@@ -22,7 +22,7 @@ _SILENCE = np.zeros(round(16_000 * _BEAT_SECONDS), np.float32)
 
 @dataclass
 class Answer:
-    """Times are seconds since `open` returned, which is when the first silence is sent."""
+    """What a model said, and when. Times are seconds since `open` returned, which is when the first silence is sent."""
 
     open_seconds: float | None = None
     text: str = ""
@@ -76,7 +76,7 @@ async def speak(dialer: Dialer, target: Target, seed: int, timeout: float) -> An
 
 
 async def _keep_silent(call: Call) -> None:
-    """A model that converses only moves on when it hears something, so it is sent silence in real time."""
+    """Sends silence in real time, as a model that converses only moves on when it hears something."""
     started = time.perf_counter()
     for beat in count(1):
         await call.send(_SILENCE)

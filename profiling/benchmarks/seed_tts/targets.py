@@ -21,7 +21,7 @@ class Target:
 
 
 def find_list(path: Path, language: str | None) -> Path:
-    """`path` is a list, a language's folder, or the folder above those."""
+    """Finds the list, given its path, a language's folder, or the folder above those."""
     if not path.is_dir():
         return path
     places = [path / (language or "en") / "meta.lst", path / "meta.lst"]

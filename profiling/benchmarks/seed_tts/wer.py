@@ -36,7 +36,7 @@ def _units(text: str, language: str) -> list[str]:
 
 
 def _is_punctuation(character: str) -> bool:
-    """ASCII's includes symbols such as $ and +, and so do its full-width forms."""
+    """Whether a character is punctuation. ASCII's includes symbols such as $ and +, and so do its full-width forms."""
     return unicodedata.category(character)[0] == "P" or unicodedata.normalize("NFKC", character) in string.punctuation
 
 

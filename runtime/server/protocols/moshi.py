@@ -65,7 +65,7 @@ def _number(query: Mapping[str, str], name: str, kind: type) -> Any:
 
 
 async def _listen(socket: Socket, session: RemoteSession) -> None:
-    """A fault in the audio ends the call, because the stream cannot be picked up after it."""
+    """Feeds the client's audio to the session. A fault in it ends the call, as the stream cannot be resumed."""
     reader = ogg_opus.Reader()
     while True:
         message = await socket.receive_raw()

@@ -18,7 +18,7 @@ _DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 
 
 def named_voice(model: ModelInfo, name: str | None) -> str | None:
-    """None is the server's default."""
+    """The server's voice for a client's name, or None for its default."""
     for known in (name, name and name.removesuffix(".pt")):  # PersonaPlex's clients name its voices as files
         if known in model.voices:
             return known
@@ -28,13 +28,13 @@ def named_voice(model: ModelInfo, name: str | None) -> str | None:
 
 
 def voice_field(model: ModelInfo, fields: JsonFields, name: str = "voice") -> str | None:
-    """A string, or an object with an `id`."""
+    """The voice that a field names, as a string or as an object with an `id`."""
     nested = isinstance(fields.values.get(name), dict)
     return named_voice(model, fields.object(name).text("id") if nested else fields.text(name))
 
 
 async def inline_voice(model: ModelInfo, fields: JsonFields, name: str = "ref_audio") -> tuple[Samples, int] | None:
-    """An audio file, as a data URL or as bare base64."""
+    """The recording that a field holds: an audio file, as a data URL or as bare base64."""
     if not (text := fields.text(name)):
         return None
     if not model.clones:

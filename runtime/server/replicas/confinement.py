@@ -11,7 +11,7 @@ from typing import Any
 
 @contextmanager
 def without_api_server() -> Iterator[None]:
-    """Around `ray.init`. Even with the dashboard off, Ray starts a process that queries clouds' metadata services."""
+    """Keeps `ray.init` from starting a process that queries clouds' metadata services even with the dashboard off."""
     services: Any = import_module("ray._private.services")
     start, services.start_api_server = services.start_api_server, lambda *_, **__: (None, None)
     try:
@@ -21,7 +21,7 @@ def without_api_server() -> Iterator[None]:
 
 
 def bind_grpc_to_loopback() -> None:
-    """In a replica, for which Serve opens a gRPC port on every interface."""
+    """Makes a replica's gRPC port listen on loopback. Serve would open it on every interface."""
     replica: Any = import_module("ray.serve._private.replica")
     bind = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", "127.0.0.1"))

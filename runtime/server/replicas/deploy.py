@@ -113,7 +113,7 @@ def _run(config: Config) -> None:
 
 
 def _resources(config: Config) -> dict[str, Any]:
-    """Cores are shared out but not reserved, so that a small machine can still hold every replica."""
+    """Each replica's resources. Cores are shared out but not reserved, so a small machine holds every replica."""
     import ray
 
     assert config.replicas

@@ -24,7 +24,7 @@ log = logging.getLogger("antiphon")
 
 
 class _ReplicaClient(WorkerClient):
-    """A scrape reaches any one replica, so that one answers for all, with a label for each."""
+    """A worker client whose metrics cover every replica, with a label for each, as a scrape reaches any one of them."""
 
     async def measure(self) -> bytes:
         context = serve.get_replica_context()
@@ -69,7 +69,7 @@ class Replica:
         await self._running.aclose()
 
     async def _die_with_the_engine(self) -> None:
-        """With no calls, it would be given every new one until Serve's next check of its health."""
+        """Exits when the engine fails. Being idle, the replica would get every new call until a health check."""
         await self._worker.failed.wait()
         log.error("%s", self._worker.failure)
         await self.drain()
@@ -77,7 +77,7 @@ class Replica:
 
 
 def _silent_once_gone(app: ASGIApp) -> ASGIApp:
-    """Serve's proxy logs a traceback for any message to a client that has left, even the socket's close."""
+    """Drops messages to a client that has left, for each of which Serve's proxy would log a traceback."""
 
     async def serve_one(scope: Scope, receive: Receive, send: Send) -> None:
         gone = False

@@ -7,7 +7,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 
 
 class FewestCalls(RequestRouter):  # type: ignore[misc]
-    """Serve's own router compares two replicas at random by counts that lag, so a burst can pile onto a full one.
+    """Routes a call to the replica with the fewest. Serve's own router uses counts that lag, so a burst can pile up.
 
     When the emptiest replica is full, all are, and its app refuses the call in the protocol's own words.
     """

@@ -32,7 +32,7 @@ def error_response(worker: WorkerClient, error: AntiphonError) -> JSONResponse:
 
 
 class Guards:
-    """Everything needs the key but what `public` lists, so a new route is covered from its first day."""
+    """Middleware that admits callers. Every route needs the key unless `public` lists it, so new ones are covered."""
 
     def __init__(self, app: ASGIApp, worker: WorkerClient, public: tuple[str, ...]) -> None:
         self._app, self._worker, self._public = app, worker, public
@@ -74,7 +74,7 @@ class Guards:
             raise AtCapacity(f"all {most} connections are in use (limit: connections)")
 
     def _check_origin(self, connection: HTTPConnection) -> None:
-        """Only browsers send one. Matching Host is not enough on loopback, which any name can resolve to."""
+        """Refuses pages of other sites. Matching Host is not enough on loopback, which any name can resolve to."""
         origin, config = connection.headers.get("origin"), self._config
         if origin is None or origin in config.origins or "*" in config.origins:
             return

@@ -20,7 +20,7 @@ _NOUNS = {dict: "an object", list: "a list", bool: "true or false", str: "a stri
 
 
 class JsonFields:
-    """An object of a message. A field that is absent or null reads as None, or as empty."""
+    """A JSON object from a client. A field that is absent or null reads as None, or as empty."""
 
     def __init__(self, values: dict[str, Any], path: str = "") -> None:
         self.values, self._path = values, path

@@ -27,7 +27,7 @@ class Gone(Exception):
 
 
 class Socket:
-    """`shape` makes the protocol's own message of an error."""
+    """A WebSocket within the server's limits. `shape` makes the protocol's own message of an error."""
 
     def __init__(self, websocket: WebSocket, shape: Callable[[AntiphonError], Message]) -> None:
         self.worker: WorkerClient = websocket.app.state.worker
@@ -40,7 +40,7 @@ class Socket:
         self._messages = 0
 
     async def receive_raw(self, opening: bool = False) -> str | bytes:
-        """Raises Idle and TooFast, which should end the session, and TooLarge, which need not."""
+        """The next message. Raises Idle and TooFast, which should end the session, and TooLarge, which need not."""
         limit = "opening_seconds" if opening else "idle_seconds"
         patience = getattr(self._limits, limit)
         self._messages += 1
@@ -64,7 +64,7 @@ class Socket:
         return data
 
     async def receive(self, opening: bool = False) -> JsonFields:
-        """The same as JSON. Raises InvalidInput for a message that is not an object."""
+        """The next message, as JSON. Raises InvalidInput for one that is not an object."""
         return parse(await self.receive_raw(opening), self._limits)
 
     async def send(self, message: Message) -> None:
@@ -78,7 +78,7 @@ class Socket:
         self._active = time.monotonic()
 
     async def refuse(self, error: AntiphonError) -> None:
-        """Tells the client, and leaves the socket open."""
+        """Sends the client an error, and leaves the socket open."""
         self.worker.metrics.refusals.labels(code_of(error)).inc()
         await self.send(self.shape(error))
 
@@ -96,7 +96,7 @@ class Socket:
 
 @asynccontextmanager
 async def accepted(websocket: WebSocket, shape: Callable[[AntiphonError], Message]) -> AsyncIterator[Socket]:
-    """Closes the socket at the end. An error that leaves the block is first sent to the client."""
+    """Accepts a WebSocket, and closes it at the end. An error that leaves the block is first sent to the client."""
     socket, code = Socket(websocket, shape), 1000
     await websocket.accept("realtime" if "realtime" in websocket.scope.get("subprotocols", ()) else None)
     with suppress(Gone):

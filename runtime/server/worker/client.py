@@ -1,4 +1,4 @@
-"""Starts the engine's process, and owns the life of every session on it, whatever its protocol."""
+"""Starts the worker process, and owns the life of every session on it, whatever its protocol."""
 
 import asyncio
 import logging
@@ -53,7 +53,7 @@ class WorkerClient(FromWorker):
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """The model loads meanwhile, so that /health can say so."""
+        """Runs the worker for the length of the block. The model loads meanwhile, so that /health can say so."""
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "antiphon.server.worker.process", str(theirs.fileno())]
@@ -83,7 +83,7 @@ class WorkerClient(FromWorker):
 
     @asynccontextmanager
     async def open(self, route: str, **settings: Any) -> AsyncIterator[RemoteSession]:
-        """`settings` are those of `Runtime.open`, where None is the server's default.
+        """Opens a session for the block. `settings` are those of `Runtime.open`; None is the server's default.
 
         `voice` must come from voices.py. With `read_aloud`, the session is a speech model's.
         """
@@ -106,7 +106,7 @@ class WorkerClient(FromWorker):
                 _log(route, session, time.monotonic() - started)
 
     async def measure(self) -> bytes:
-        """Prometheus' text, of both processes."""
+        """The metrics of both processes, in Prometheus' text format."""
         engine = await self._requests.measure() if self._model and not self.failure else b""
         return self.metrics.text() + engine
 
@@ -141,7 +141,7 @@ class WorkerClient(FromWorker):
 
     @contextmanager
     def _holding(self, session: RemoteSession) -> Iterator[None]:
-        """The one place of release. It awaits nothing, so a cancelled task cannot skip it."""
+        """Registers a session, and releases it at the end. It awaits nothing, so a cancel cannot skip the release."""
         self._sessions[session.key] = session
         self._empty.clear()
         self._worker.reserve(session.key)

@@ -54,7 +54,7 @@ class Refused(Event):
 
 
 class SessionCommands(Protocol):
-    """To one session in the worker. `RemoteSession` explains each. Samples are bytes, which pickle ten times faster."""
+    """Commands to one session in the worker, which `RemoteSession` explains. Samples are bytes, which pickle faster."""
 
     def audio(self, samples: bytes, /) -> None: ...
     def text(self, text: str, /) -> None: ...
@@ -69,7 +69,7 @@ class SessionCommands(Protocol):
 
 
 class WorkerRequests(Protocol):
-    """To the worker, with an answer. A session's `key` is chosen by the server."""
+    """Requests that the worker answers. A session's `key` is chosen by the server."""
 
     async def load(self, config: Config, /) -> ModelInfo: ...
     async def open(self, key: int, settings: dict[str, Any], /) -> None: ...
@@ -78,7 +78,7 @@ class WorkerRequests(Protocol):
 
 
 class ToWorker(Protocol):
-    """What the channel carries to the worker."""
+    """The messages that the channel carries to the worker."""
 
     def request(self, number: int, request: Message, /) -> None: ...  # one of `WorkerRequests`
     def command(self, key: int, command: Message, /) -> None: ...  # one of `SessionCommands`
@@ -87,7 +87,7 @@ class ToWorker(Protocol):
 
 
 class FromWorker(Protocol):
-    """What the channel carries back."""
+    """The messages that the channel carries back to the server."""
 
     def answer(self, number: int, result: object, error: AntiphonError | None, /) -> None: ...
     def event(self, key: int, event: Event, /) -> None: ...

@@ -1,4 +1,4 @@
-"""A session as the protocols see it, from the sockets' process."""
+"""A session as the protocols see it, from the server's process."""
 
 import asyncio
 import time
@@ -60,7 +60,7 @@ class _Replay:
 
 
 class RemoteSession:
-    """Iterate it for the library's events, up to `Done`, with `Asked` and `Refused` among them.
+    """A session in the worker. Iterate it for its events, up to `Done`, with `Asked` and `Refused` among them.
 
     A refusal that only the engine can know of, such as a full queue, comes as a `Refused` and is not raised.
     """
@@ -100,7 +100,7 @@ class RemoteSession:
         self._due = 0  # responses that were asked for and have not ended
 
     async def send_audio(self, data: NDArray[Any] | bytes, rate: int) -> None:
-        """Samples, or bytes of 16-bit PCM."""
+        """Sends samples, or bytes of 16-bit PCM."""
         self._check_open()
         if self.kind is Kind.SPEECH:
             raise Unsupported("this model speaks text, and takes no audio")
@@ -116,7 +116,7 @@ class RemoteSession:
         await self._writable.wait()
 
     def send_text(self, text: str) -> None:
-        """A segment, which never ends a turn by itself."""
+        """Sends a segment of text, which never ends a turn by itself."""
         self._check_open()
         check_text("text", text, self._model.limits.input_characters)
         if self.kind is Kind.FRAME:
@@ -126,7 +126,7 @@ class RemoteSession:
             self._asked_at = self._asked_at or time.monotonic()
 
     def note(self, note: Note, flush: bool = True) -> None:
-        """Does nothing if the model takes no such note. Without `flush`, it may overtake a few ms of audio."""
+        """Sends a note, if the model takes that kind. Without `flush`, it may overtake a few ms of audio."""
         self._check_open()
         if type(note) in self._model.notes:
             (self._after_audio() if flush else self._input).note(note)
@@ -137,14 +137,14 @@ class RemoteSession:
         self._start_clock()
 
     def ask(self, tag: object) -> None:
-        """A commit that always gets a response, which begins with `Asked(tag)`. Not for frame models."""
+        """Commits, and always gets a response, which begins with `Asked(tag)`. Not for frame models."""
         self._check_open()
         self._after_audio().ask(tag)
         self._due += 1
         self._start_clock()
 
     def finish(self) -> None:
-        """The terminal sentinel."""
+        """Sends the terminal sentinel."""
         if not self.finished:
             self._after_audio().finish()
             self.finished = True
@@ -154,7 +154,7 @@ class RemoteSession:
         self._control.reply(call_id, result)
 
     def cancel(self) -> None:
-        """As the library's. What was on its way here is dropped too, and the model does not remember saying it."""
+        """Cancels the response. What was on its way here is dropped too, and the model does not remember saying it."""
         self.truncate(self.response, self._read_seconds)
         self._asked_at = None
         kept, self._dropping = deque[Event](), True
@@ -167,11 +167,11 @@ class RemoteSession:
             self._control.cancel(self.response, self._cancels)
 
     def truncate(self, response: int, seconds: float) -> None:
-        """Only this much of that response was played."""
+        """Reports that only this much of that response was played."""
         self._control.truncate(response, seconds)
 
     async def revise(self, **settings: Any) -> bool:
-        """Gives it these settings in place of those it has. False if it is too late for its model to change them."""
+        """Replaces the session's settings. False if it is too late for its model to change them."""
         self._check_open()
         idle = self.kind is Kind.SPEECH and not self._due
         in_place = self._model.revises and settings.get("seed") == self.seed  # a seed belongs to the slot
@@ -183,7 +183,7 @@ class RemoteSession:
         return in_time
 
     def abort(self, error: AntiphonError) -> None:
-        """Ends it from this side, after what has already arrived."""
+        """Ends the session with an error, after the events that have already arrived."""
         self.deliver(Done(Reason.ERROR, error))
         self.close()
 
@@ -282,6 +282,6 @@ class RemoteSession:
             self._input.audio(samples.tobytes())
 
     def _after_audio(self) -> SessionCommands:
-        """For input that must follow all the audio sent so far, of which the resampler may hold some back."""
+        """The commands for input that must follow all audio so far, of which the resampler may hold some back."""
         self._put_audio(self._intake.flush())
         return self._input

@@ -25,7 +25,7 @@ METADATA_CHARACTERS = 2**14
 
 
 class ClientEvents:
-    """Each `on_` method takes the client's event of that name."""
+    """Handles a client's events. Each `on_` method takes the event of that name."""
 
     nothing_to_cancel: ClassVar[str] = "response_cancel_not_active"
     event_types: ClassVar[frozenset[str]] = frozenset(
@@ -192,7 +192,7 @@ class ClientEvents:
         return next((reply for reply in reversed(self.out.replies) if reply.item_id == item_id), None)
 
     def _truncate(self, reply: Reply, seconds: float) -> float:
-        """A time past the end is clamped. An open response ends, as its client has stopped playing it."""
+        """Cuts a reply to the seconds played, and returns them, clamped. A reply that is still open ends."""
         if seconds < reply.seconds - 1e-3 or reply is self.out.reply:
             self.session.truncate(reply.number, seconds)
         if reply is self.out.reply:
@@ -201,7 +201,7 @@ class ClientEvents:
 
 
 def _parsed(output: str, limits: ServerLimits) -> object:
-    """A tool's output is a string on the wire, and most often holds JSON."""
+    """A tool's output as the JSON value that it most often holds, or else as the string that it is."""
     with suppress(InvalidInput, ValueError):
         parse(f'{{"output": {output}}}', limits)  # for its limits. Text that is not one value may pass it
         return json.loads(output)

@@ -23,7 +23,7 @@ def default_settings(model: ModelInfo) -> Settings:
 
 
 async def updated(old: Settings, session: JsonFields) -> Settings:
-    """Here it is `auto_response` that makes turns manual, and a `turn_detection` of null does not."""
+    """Merges a duplex `session.update`. Here `auto_response` makes turns manual, not a null `turn_detection`."""
     new, extra = await old.updated(session), session.object("extra_body")
     automatic = old.detection.on if (flag := extra.flag("auto_response")) is None else flag
     units = extra.number("force_listen_count", whole=True)
@@ -81,7 +81,7 @@ class DuplexClientEvents(ClientEvents):
         return {"id": self.id} | self.settings.report(True, self.outbox.socket.worker.config.instructions)
 
     def seed(self, session: JsonFields) -> None:
-        """The opening text is the user's first turn."""
+        """Sends the session's opening text, if it has any, as the user's first turn."""
         names = ("duplex_initial_user_text", "initial_user_text")
         texts = (holder.text(name) for holder in (session.object("extra_body"), session) for name in names)
         if text := next((text for text in texts if text and text.strip()), None):

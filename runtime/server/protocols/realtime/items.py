@@ -19,7 +19,7 @@ class Items:
         return next(reversed(self.known), None)
 
     def add(self, item: Json, after: str | None = None) -> None:
-        """`after` is echoed, as clients keep their own list by it. The model hears items in their order of arrival."""
+        """Adds an item and announces it. `after` is only echoed: the model hears items in their order of arrival."""
         self._previous[item["id"]] = self.last if after is None else None if after == "root" else after
         self.known[item["id"]] = item
         if len(self.known) > KEPT_ITEMS:

@@ -20,6 +20,8 @@ def new_id(kind: str) -> str:
 
 
 class Outbox:
+    """Queues events for one socket."""
+
     def __init__(self, socket: Socket) -> None:
         self.socket = socket
         self.emitted = 0
@@ -28,7 +30,7 @@ class Outbox:
         self._ids = map(f"event_{secrets.token_hex(4)}{{}}".format, count())
 
     def emit(self, kind: str, audio: bytes | None = None, /, **fields: Any) -> None:
-        """`audio` becomes the `delta`. It is spliced in, as base64 needs no escapes and is slow to search for them."""
+        """Queues an event. `audio` is spliced in as its `delta`, as searching base64 for escapes is slow."""
         self.emitted += 1
         text = as_json(self._dressed({"type": kind, "event_id": next(self._ids), **fields}))
         self._queue(text if audio is None else f'{text[:-1]},"delta":"{pybase64.b64encode_as_string(audio)}"}}')
@@ -46,7 +48,7 @@ class Outbox:
 
 
 class BetaOutbox(Outbox):
-    """With the names that OpenAI's beta had."""
+    """An outbox that gives events the names that OpenAI's beta had."""
 
     def emit(self, kind: str, audio: bytes | None = None, /, **fields: Any) -> None:
         if kind != "conversation.item.done":
@@ -68,7 +70,7 @@ def _beta_item(item: Json) -> Json:
 
 
 class Journal(Outbox):
-    """Numbers its events, and keeps them until they are acknowledged, so that another socket can be given the rest."""
+    """An outbox that numbers its events and keeps them until they are acknowledged, so that a call can resume."""
 
     def __init__(self, socket: Socket) -> None:
         super().__init__(socket)

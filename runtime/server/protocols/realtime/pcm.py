@@ -15,7 +15,7 @@ WIDTHS = {"pcm16": 2, "pcm_f32le": 4, "g711_ulaw": 1, "g711_alaw": 1}
 
 
 def _g711_levels() -> dict[str, NDArray[np.int16]]:
-    """Each byte is a sign, a segment of three bits and a step of four, with some bits inverted."""
+    """The sample that each byte stands for. A byte is a sign, 3 bits of segment and 4 of step, with some inverted."""
     ulaw, alaw = np.arange(256) ^ 0xFF, np.arange(256) ^ 0x55
     segment = alaw >> 4 & 7
     magnitudes = {
@@ -58,7 +58,7 @@ class Decoder:
 
 
 class Encoder:
-    """One response's audio."""
+    """Encodes one response's audio."""
 
     def __init__(self, form: Format) -> None:
         self.format = form

@@ -14,7 +14,7 @@ KEPT_CHARACTERS = 20_000  # of a transcript, for its `.done` events: a frame mod
 
 
 class ResponseOptions(NamedTuple):
-    """What a response was asked for with."""
+    """The settings and metadata that a response was asked for with."""
 
     settings: Settings
     metadata: Json | None = None
@@ -22,6 +22,8 @@ class ResponseOptions(NamedTuple):
 
 
 class Reply:
+    """Emits the events of one response."""
+
     def __init__(self, outbox: Outbox, items: Items, options: ResponseOptions, number: int) -> None:
         self.id = new_id("resp")
         self.item_id = f"item_{self.id}"
@@ -46,7 +48,7 @@ class Reply:
         self._emit("output_audio_transcript.delta" if self._aloud else "output_text.delta", delta=text)
 
     def call(self, call: ToolCall) -> None:
-        """Ends the response too: clients run their tools at `response.done`."""
+        """Emits a tool call, and ends the response: clients run their tools at `response.done`."""
         self._end_message("completed")
         item = new_item(new_id("item"), "function_call", "in_progress", call_id=call.id, name=call.name, arguments="")
         self._add(item)
@@ -85,7 +87,7 @@ class Reply:
         }
 
     def _audio_fields(self) -> Json:
-        """What a dialect adds to each delta."""
+        """The fields that a dialect adds to each audio delta."""
         return {}
 
     def _begin(self) -> None:

@@ -24,6 +24,8 @@ class _Claim(NamedTuple):
 
 
 class Resumable:
+    """A duplex call that can move to another socket."""
+
     def __init__(self, call: DuplexClientEvents) -> None:
         self.token = secrets.token_urlsafe(24)
         self._call, self._worker = call, call.outbox.socket.worker
@@ -34,7 +36,7 @@ class Resumable:
         self._released = asyncio.Event()  # lets go of the handler of the socket in use
 
     async def run(self, resumable: dict[str, "Resumable"]) -> None:
-        """Until the call ends, or has had no socket for too long."""
+        """Runs the call until it ends, or has had no socket for too long."""
         call = self._call
         if self._worker.config.resumes:
             resumable[call.id] = self
@@ -51,7 +53,7 @@ class Resumable:
                 self._claim.released.set()
 
     async def resume(self, socket: Socket, event: JsonFields) -> None:
-        """Returns once the call has done with this socket."""
+        """Hands the call this socket, and returns once the call has done with it."""
         token = event.text("resume_token") or ""
         if not any(hmac.compare_digest(token.encode(), own.encode()) for own in self._tokens):
             raise ProtocolError("invalid_resume_token", "the resume token is wrong, or has been replaced")
@@ -69,7 +71,7 @@ class Resumable:
         await claim.released.wait()
 
     async def _run_on_socket(self) -> bool:
-        """Whether the call is over."""
+        """Runs the call until its socket drops or is replaced. Returns whether the call is over."""
         call, outbox = self._call, self._call.outbox
         with suppress(Gone):
             try:

@@ -28,7 +28,7 @@ async def converse(websocket: WebSocket) -> None:
 
 
 async def _openai(outbox: Outbox) -> None:
-    """The server speaks first, so the session opens with the defaults and is then revised."""
+    """Runs a call in OpenAI's dialect. The server speaks first, so the session opens with the defaults."""
     worker = outbox.socket.worker
     settings = Settings(worker.model)
     async with worker.open("realtime", **settings.options()) as session:

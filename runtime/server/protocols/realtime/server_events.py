@@ -18,6 +18,8 @@ def error_event(error: AntiphonError, event_id: str | None = None) -> Json:
 
 
 class ServerEvents:
+    """Translates a session's events into the protocol's."""
+
     reply_type = Reply
 
     def __init__(self, outbox: Outbox, session: RemoteSession, settings: Settings) -> None:

@@ -26,6 +26,8 @@ class _Clip:
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings in effect for a Realtime session."""
+
     model: ModelInfo
     input: Format = OPENAI
     output: Format = OPENAI
@@ -48,7 +50,7 @@ class Settings:
         return "detection" in self.model.settings
 
     def options(self) -> dict[str, Any]:
-        """For the engine, which refuses by name what the model lacks."""
+        """The settings for the engine, which refuses by name what the model lacks."""
         voice = self.voice.voice if isinstance(self.voice, _Clip) else self.voice
         options = {"instructions": self.instructions, "voice": voice, "audio": self.audio, "tools": self.tools or None}
         return (
@@ -56,14 +58,14 @@ class Settings:
         )
 
     def wire_settings(self) -> dict[str, Any]:
-        """Those that the engine never sees."""
+        """The settings that the engine never sees."""
         return {"input": self.input, "output": self.output} | ({} if self.detects else {"detection": self.detection})
 
     def same_options(self, other: Self) -> bool:
         return self == replace(other, **self.wire_settings())
 
     async def updated(self, session: JsonFields) -> Self:
-        """An absent key keeps its value. What cannot matter here, such as `model` or `tracing`, is passed over."""
+        """The settings after a client's update. An absent key keeps its value, and one such as `tracing` is ignored."""
         inward, outward = session.object("audio").object("input"), session.object("audio").object("output")
         changes: dict[str, Any] = {
             "input": read_format(self.input, inward, session, "input_audio_format"),
@@ -94,7 +96,7 @@ class Settings:
         return replace(self, **changes)
 
     def report(self, flat: bool, default_instructions: str | None) -> dict[str, Any]:
-        """`flat` is the spelling of OpenAI's beta, and of vllm-omni."""
+        """The session as the protocol reports it. `flat` is the spelling of OpenAI's beta, and of vllm-omni."""
         instructions = default_instructions if self.instructions is None else self.instructions
         shared: dict[str, Any] = {"object": "realtime.session", "model": self.model.name, "instructions": instructions}
         shared |= {"tools": self.tools, "tool_choice": "auto", **self.sampling}
@@ -141,7 +143,7 @@ class Settings:
 
 
 def read_format(old: Format, nested: JsonFields, flat: JsonFields, name: str) -> Format:
-    """`nested` may hold a `format`, as an object or a name, and a `sample_rate_hz`."""
+    """Reads an audio format. `nested` may hold a `format`, as an object or a name, and a `sample_rate_hz`."""
     if isinstance(nested.values.get("format"), dict):
         form = nested.object("format")
         encoding, rate = _TYPES.get(form.choice("type", _TYPES) or ""), read_rate(form, "rate")

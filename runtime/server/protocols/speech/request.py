@@ -1,4 +1,4 @@
-"""What the two speech routes share: the settings of a reading, and one response as encoded bytes."""
+"""What the two speech routes share: a request's settings, and one response as encoded bytes."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
@@ -24,6 +24,8 @@ _UNUSED = ("model", "language", "max_new_tokens")  # stock clients and benchmark
 
 @dataclass(frozen=True)
 class SpeechRequest:
+    """The audio format and the session settings that a client asked for."""
+
     format: Format
     rate: int
     speed: float
@@ -31,7 +33,7 @@ class SpeechRequest:
 
     @classmethod
     def of(cls, model: ModelInfo, fields: JsonFields, default_format: Format, own_fields: Collection[str]) -> Self:
-        """`own_fields` are those that the route reads itself."""
+        """Reads a client's fields, and refuses unknown ones. `own_fields` are those that the route reads itself."""
         if model.kind is not Kind.SPEECH and "read_aloud" not in model.settings:
             raise Unsupported(f"{model.name} holds conversations, and does not read text aloud: use /v1/realtime")
         for name, value in fields.values.items():

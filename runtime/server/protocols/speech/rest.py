@@ -29,7 +29,7 @@ async def create(request: Request) -> Response:
 
 
 class _Speech(Response):
-    """Its status waits for its first bytes, so that whatever fails before them is still an HTTP error."""
+    """A streamed response. Its status waits for its first bytes, so that an earlier failure is still an HTTP error."""
 
     def __init__(self, worker: WorkerClient, spec: SpeechRequest, text: str, as_events: bool) -> None:
         self._worker, self._spec, self._text, self._as_events = worker, spec, text, as_events
