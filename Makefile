@@ -51,7 +51,7 @@ lint: .venv/.test
 	rm -rf build/lint && mkdir -p build/lint && cp -R runtime build/lint/antiphon
 	cp -R kernels model_defs profiling scheduler build/lint/antiphon/
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p antiphon
-	cd build/lint && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+	cd build/lint && ../../$(BIN)/lint-imports --no-cache ../../pyproject.toml
 
 # Stage by stage against independent code, on the CPU in float32. Without WEIGHTS, on a small random checkpoint.
 parity: export PARITY_WEIGHTS := $(value WEIGHTS)

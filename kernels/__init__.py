@@ -6,6 +6,7 @@ them at once.
 
 from antiphon.kernels.activation import swiglu
 from antiphon.kernels.attention import PageLayout, paged_attention
+from antiphon.kernels.backend_report import backends
 from antiphon.kernels.conv import ConvWeight, pack_conv, pack_conv_strided, pack_conv_transpose, stream_conv
 from antiphon.kernels.noise import noise_key, normal, uniform
 from antiphon.kernels.norm import rms_norm
@@ -13,7 +14,6 @@ from antiphon.kernels.pages import Pages
 from antiphon.kernels.rope import rope_write
 from antiphon.kernels.sampling import sample
 from antiphon.kernels.stream_history import Live, stream_delay
-from antiphon.kernels.support.backends import backends
 
 __all__ = [
     "ConvWeight",

@@ -1,9 +1,17 @@
 """Benchmark rows as Markdown."""
 
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 Row = dict[str, Any]
+
+
+class Timing(NamedTuple):
+    """How long one side of the voice benchmark took over a request."""
+
+    first_audio_seconds: float
+    total_seconds: float
+    audio_seconds: float
 
 
 def markdown(rows: list[Row]) -> str:

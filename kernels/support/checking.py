@@ -11,7 +11,6 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from antiphon.kernels.pages import FP8, INT4
 from antiphon.kernels.support.overrides import overriding
 
 P = ParamSpec("P")
@@ -20,7 +19,8 @@ R = TypeVar("R")
 KERNELS: list[str] = []  # of the files imported so far
 CHECKED_PAGES = 128
 TOLERANCE = 0.03  # of the largest value: four steps of bfloat16
-_COARSE_TOLERANCE = 0.15  # for what is written in fp8 or int4, where one step is up to an eighth
+_COARSE = torch.float8_e4m3fn, torch.uint8  # fp8, and pairs of int4
+_COARSE_TOLERANCE = 0.15  # for what is written in those, where one step is up to an eighth
 
 _mismatches: ContextVar[dict[str, str] | None] = ContextVar("mismatches", default=None)
 
@@ -56,7 +56,7 @@ def checked(
             expected = kernel.__globals__[f"{kernel.__name__}_reference"](**given | copies | spoilt)
             got = [*as_tuple(result), *state.values()]
             error = difference(_widened(got), _widened([*as_tuple(expected), *copies.values()]))
-            coarse = any(value.dtype in (FP8, INT4) for value in got if not isinstance(value, Tensor))
+            coarse = any(value.dtype in _COARSE for value in got if not isinstance(value, Tensor))
             if error > (_COARSE_TOLERANCE if coarse else TOLERANCE):
                 mismatches.setdefault(name, f"differs from its reference {by_how_much(error)}")
             return result

@@ -7,7 +7,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ import torch
 import antiphon
 from antiphon.api.backend import Backend
 from antiphon.api.session import Session
-from antiphon.profiling.tables import Row
+from antiphon.profiling.tables import Row, Timing
 from antiphon.scheduler.events import Samples
 
 QUESTIONS = (
@@ -37,12 +37,6 @@ FLAT_MB = 50
 
 log = logging.getLogger("antiphon")
 _side: Any = None  # of a worker process
-
-
-class Timing(NamedTuple):
-    first_audio_seconds: float
-    total_seconds: float
-    audio_seconds: float
 
 
 class Ours:

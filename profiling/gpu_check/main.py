@@ -45,12 +45,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", help=f"first, or some of {','.join(PARTS)}")
     parser.add_argument("--folder", type=Path, default=ROOT / "build" / "gpu-check")
-    parser.add_argument("--inside", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.inside:
-        from antiphon.profiling.gpu_check.parts import run
-
-        return run(arguments.inside, ROOT, arguments.folder)
     parts = arguments.only.split(",") if arguments.only else PARTS
     if unknown := set(parts) - {"first", *PARTS}:
         parser.error(f"there is no part {min(unknown)}: the parts are first, {', '.join(PARTS)}")
@@ -102,8 +97,8 @@ def _run_part(seconds: int, environment: dict[str, str], scratch: str, folder: P
     section, unfinished = folder / f"{part}.part", f"## {part}: UNFINISHED\n\n"
     section.with_suffix(".json").unlink(missing_ok=True)
     section.write_text(unfinished)
-    started, script = time.monotonic(), str(Path(__file__).resolve())
-    command = [sys.executable, "-P", "-u", script, "--inside", part, "--folder", str(folder.resolve())]
+    started = time.monotonic()
+    command = [sys.executable, "-P", "-u", "-m", "antiphon.profiling.gpu_check.parts", part, str(folder.resolve())]
     with section.open("a") as output:
         try:
             ran = subprocess.run(command, env=environment, cwd=scratch, stdout=output, stderr=output, timeout=seconds)

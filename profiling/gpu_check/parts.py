@@ -17,7 +17,7 @@ from antiphon.profiling.costs.plan import Planner
 from antiphon.profiling.costs.simulation import simulate
 from antiphon.profiling.costs.stage_costs import StageCosts
 from antiphon.profiling.gpu_check import graph_check, targets, voice_bundle
-from antiphon.profiling.gpu_check.main import CALL_PARTS, CODEC_PARTS, MODEL_PARTS, NOT_MEASURED
+from antiphon.profiling.gpu_check.main import CALL_PARTS, CODEC_PARTS, MODEL_PARTS, NOT_MEASURED, ROOT
 from antiphon.profiling.tables import Row, markdown
 from antiphon.profiling.trace import profiler, traces
 from antiphon.scheduler.errors import WeightsError
@@ -118,3 +118,7 @@ def _planned(calls: targets.Calls, costs: Path, cuda: bool) -> Row:
         "simulated": simulate(StageCosts(loaded, CARDS["h100"], measured), calls.seconds)["calls"],
         "from costs": "measured" if measured else "counted",
     }
+
+
+if __name__ == "__main__":
+    sys.exit(run(sys.argv[1], ROOT, Path(sys.argv[2])))

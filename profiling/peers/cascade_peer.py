@@ -20,7 +20,7 @@ from antiphon.model_defs.cascade.model import INSTRUCTIONS, PARTS
 from antiphon.model_defs.cascade.thinker import REPLY_TOKENS
 from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.model_defs.piper.catalog import DEFAULT_VOICE, HUB_VOICES, hub_path
-from antiphon.profiling.benchmarks.voice_bench import Timing
+from antiphon.profiling.tables import Timing
 from antiphon.scheduler.events import Samples
 
 

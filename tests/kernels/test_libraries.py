@@ -20,9 +20,8 @@ import torch
 
 import antiphon
 from antiphon.engine.devices import choose_attention
-from antiphon.kernels import PageLayout, Pages, attention, backends, paged_attention
+from antiphon.kernels import PageLayout, Pages, attention, backend_report, backends, paged_attention
 from antiphon.kernels.attention import paged_attention_reference
-from antiphon.kernels.support import backends as _backends
 from antiphon.model_defs.base.memory import KvCache, Memory, PagedKV
 from antiphon.profiling.benchmarks import kernel_bench
 from antiphon.profiling.costs.counting import count
@@ -192,10 +191,10 @@ def test_flashinfer_is_chosen_by_argument_or_environment_and_refused_where_it_ca
         choose_attention(None, cuda)
 
     def reported(dtype=torch.bfloat16, card=90):
-        monkeypatch.setattr(_backends, "architecture", lambda _: card)
+        monkeypatch.setattr(backend_report, "architecture", lambda _: card)
         return backends(cuda, dtype, flashinfer=True)["paged_attention"]
 
-    monkeypatch.setattr(_backends, "flash_version", lambda *_: 3)
+    monkeypatch.setattr(backend_report, "flash_version", lambda *_: 3)
     flashinfer_on(9, monkeypatch)
     assert reported() == "flashinfer for decoding, and otherwise vllm flash-attention 3"
     assert reported(torch.float32) == reported(card=80)

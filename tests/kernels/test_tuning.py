@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 
-from antiphon.kernels.support import tuning as _tuning
+from antiphon.kernels.support import tuning as tuning_module
 from antiphon.kernels.support.tuning import tuned, tuning
 
 
@@ -50,7 +50,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("architecture", "block"), [(80, 16), (90, 16), (100, 32)])
 def test_outside_warm_up_a_launch_is_one_launch_with_the_cards_own_settings(monkeypatch, cache, architecture, block):
-    monkeypatch.setattr(_tuning, "architecture", lambda _: architecture)
+    monkeypatch.setattr(tuning_module, "architecture", lambda _: architecture)
     card = Card(TIMES)
     card.launch()
     assert card.blocks == [block]
@@ -93,7 +93,7 @@ def test_a_cache_that_cannot_be_written_is_only_a_warning(cache, caplog):
 
 def test_out_of_time_it_keeps_the_default_and_the_next_start_goes_on(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_tuning, "SEARCH_SECONDS", 0)
+        patch.setattr(tuning_module, "SEARCH_SECONDS", 0)
         assert Card(TIMES).tune() == 16
     assert Card(TIMES).tune() == 64
 

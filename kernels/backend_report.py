@@ -24,7 +24,7 @@ def backends(device: torch.device | str, dtype: torch.dtype, flashinfer: bool = 
         attention = _vllm(device, dtype)
         if flashinfer and not attention.startswith("missing"):
             attention = _flashinfer(device, dtype, attention)
-    for module in pkgutil.iter_modules([str(Path(__file__).parents[1])]):  # each adds its kernels to KERNELS
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):  # each adds its kernels to KERNELS
         import_module(f"antiphon.kernels.{module.name}")
     return dict.fromkeys(sorted(KERNELS), ours) | {"paged_attention": attention, "fp8_product": "torch"}
 
