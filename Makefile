@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
 CARD := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+# With a GPU, vLLM's own pins decide the versions.
+LOCKED := $(if $(CARD),,--constraint requirements.lock)
 CPU_TORCH := torch==2.13.0+cpu
 OUT ?= answer.wav
 QUESTION := What is the capital of France, and what is it known for?
@@ -9,6 +11,10 @@ QUESTION := What is the capital of France, and what is it known for?
 INTERPRET := $(if $(CARD),,TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=)
 TRITON_TESTS := -o python_files='test_triton_*.py'
 IN_PAIRS := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+NO_TRITON := $(if $(CARD),,--ignore-glob='*/test_triton_*.py')
+# Heavy tests that need little memory and no spare core, and so can run two at a time.
+PAIRED := tests/kernels tests/model_defs/test_conformance.py tests/profiling/test_simulation.py tests/test_docs.py
+QUICK := tests/scheduler tests/runtime/audio tests/runtime/api tests/model_defs/text tests/test_docs.py
 comma := ,
 # For each model, an expression that picks its parity tests.
 PARITY_minicpm-o := minicpm or voice_analysis or token2wav or hift
@@ -19,7 +25,7 @@ PARITY_voicechat := voicechat
 REFERENCES := stepaudio2-minicpmo==0.1.1 s3tokenizer==0.3.0 sglang-omni==0.1.9 vllm-omni==0.30.0 torchaudio==2.11.1 \
 	moshi==0.2.13 nemo-toolkit==3.0.0 flashinfer-python==0.6.18.post1
 
-.PHONY: talk serve test test-full lint bench parity references gpu-bundle gpu-check resolve-arm
+.PHONY: talk serve test-quick test test-full lint lock bench parity references gpu-bundle gpu-check resolve-arm
 
 # The shell reads IN and OUT from the environment, so that a file's name is never taken for a command.
 talk: export ANSWER := $(value OUT)
@@ -34,13 +40,18 @@ endif
 serve: .venv/.run
 	$(BIN)/antiphon serve $(FLAGS)
 
+# Needs no network, weights or reference packages.
+test-quick: .venv/.test
+	HF_HUB_OFFLINE=1 $(IN_PAIRS) -m "not full" $(NO_TRITON) $(QUICK)
+
 test: lint gpu-bundle references
-	$(IN_PAIRS) -m "not full"
+	$(IN_PAIRS) -m "not full" $(NO_TRITON)
 	$(if $(CARD),,$(INTERPRET) $(IN_PAIRS) -m "not full" $(TRITON_TESTS))
 
 test-full: test resolve-arm build/clients
-	$(PIP) --editable ".[ray]"
-	$(BIN)/pytest -q -m full
+	$(PIP) $(LOCKED) --editable ".[ray]"
+	$(IN_PAIRS) -m full $(NO_TRITON) $(PAIRED)
+	$(BIN)/pytest -q -m full $(NO_TRITON) $(addprefix --ignore=,$(PAIRED))
 	$(if $(CARD),,$(INTERPRET) $(IN_PAIRS) -m full $(TRITON_TESTS))
 	$(if $(CARD),,$(INTERPRET) $(IN_PAIRS) -m "not full" $(TRITON_TESTS) --backwards)
 
@@ -77,10 +88,20 @@ build/clients: tests/support/clients/requirements.txt | .venv/.pip
 	mv $@.part $@
 
 # GB200 hosts are ARM. Every dependency must have a wheel there; those of vLLM need glibc 2.34.
-resolve-arm: | .venv/.pip
-	$(PIP) --upgrade --target build/uv uv
+resolve-arm: build/uv
 	build/uv/bin/uv pip compile pyproject.toml --quiet --native-tls --extra cuda --extra ray --only-binary :all: \
 		--python-version 3.12 --python-platform aarch64-manylinux_2_34 > build/aarch64.txt
+
+# The versions for development and CI. It keeps those already there; `make lock FLAGS=--upgrade` takes the newest.
+# Torch's CPU build pins no Triton, so its CUDA build's pin is overridden.
+lock: build/uv
+	echo "triton>=3.9; sys_platform == 'linux'" > build/overrides.txt
+	build/uv/bin/uv pip compile pyproject.toml --override build/overrides.txt \
+		--quiet --native-tls --extra test --extra ray --universal \
+		--python-version 3.11 --no-header --no-annotate --output-file requirements.lock $(FLAGS)
+
+build/uv: | .venv/.pip
+	$(PIP) --target $@ uv
 
 gpu-bundle: build/vllm build/voice
 
@@ -104,10 +125,10 @@ ifeq ($(CARD)$(shell uname -s),Linux)
 endif
 	touch $@
 
-.venv/.run: pyproject.toml | .venv/.pip
-	$(PIP) --editable ".$(if $(CARD),[cuda])"
+.venv/.run: pyproject.toml requirements.lock | .venv/.pip
+	$(PIP) $(LOCKED) --editable ".$(if $(CARD),[cuda])"
 	touch $@
 
-.venv/.test: pyproject.toml | .venv/.pip
-	$(PIP) --editable ".[test$(if $(CARD),$(comma)cuda)]"
+.venv/.test: pyproject.toml requirements.lock | .venv/.pip
+	$(PIP) $(LOCKED) --editable ".[test$(if $(CARD),$(comma)cuda)]"
 	touch $@ .venv/.run

@@ -13,6 +13,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 def pytest_addoption(parser):
     parser.addoption("--backwards", action="store_true", help="Triton's interpreter runs each grid from its end")
+    parser.addoption("--model", help="the one model for the conformance suite, such as package.module:Class")
 
 
 def pytest_configure(config):
@@ -26,11 +27,12 @@ def pytest_configure(config):
             interpreter.run_programs_backwards(pytest.MonkeyPatch())
 
 
-def pytest_ignore_collect(collection_path, config):
+def pytest_collection_modifyitems(items):
     """Triton reads TRITON_INTERPRET once, so without a GPU its tests need a process of their own: see the Makefile."""
-    if collection_path.name.startswith("test_triton_") and not INTERPRETED:
-        return not torch.cuda.is_available() or None
-    return None
+    if not INTERPRETED and not torch.cuda.is_available():
+        for item in items:
+            if item.path.name.startswith("test_triton_"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU, or TRITON_INTERPRET=1 as in `make test`"))
 
 
 @pytest.fixture(scope="session")

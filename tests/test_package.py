@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 import antiphon
+from antiphon import modeling
+from antiphon.model_defs.registry import MODELS
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("runtime", "kernels", "model_defs", "profiling", "scheduler")
@@ -26,11 +28,40 @@ def test_the_package_and_the_project_have_one_version():
     assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == antiphon.__version__
 
 
-def test_every_public_name_exists_and_is_in_the_manual():
-    manual = (ROOT / "docs" / "api.md").read_text()
-    for name in antiphon.__all__:
-        assert getattr(antiphon, name).__name__ == name
+@pytest.mark.parametrize(("module", "page"), [(antiphon, "reference/api.md"), (modeling, "adding-a-model.md")])
+def test_every_public_name_exists_and_is_in_the_manual(module, page):
+    manual = (ROOT / "docs" / page).read_text()
+    for name in module.__all__:
+        assert getattr(module, name).__name__ == name
         assert re.search(rf"\b{name}\b", manual), name
+
+
+def sources(*folders):
+    return [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+
+
+def test_no_shipped_code_uses_mock():
+    assert [path for path in sources(*FOLDERS) if "unittest" in path.read_text()] == []
+
+
+def test_the_server_touches_no_other_objects_private_names():
+    private = re.compile(r"(?<!self)(?<!super\(\))(?<!ray)(?<!serve)\._(?!_|replace\(|exit\()\w+")
+    assert [found for path in sources("runtime/server") for found in private.findall(path.read_text())] == []
+
+
+def test_the_runtime_and_the_general_tools_name_no_model():
+    """Apart from the benchmarks' list, and Moshi's protocol, which has the model's name."""
+    named = re.compile("|".join(f'"{name}"' for name in MODELS if name != "moshi"))
+    files = sources("runtime", "profiling/load", "profiling/trace", "profiling/costs")
+    assert {path.relative_to(ROOT).as_posix() for path in files if named.search(path.read_text())} == {
+        "profiling/costs/cost_tables.py",
+        "runtime/cli/__init__.py",
+    }
+
+
+def test_the_servers_own_process_imports_no_torch():
+    script = "import sys, antiphon.cli.serve; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-Pc", script], check=True)
 
 
 @pytest.mark.parametrize("model", ["cascade", "minicpm-o", "personaplex", "voicechat"])

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import asdict
 from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest.mock import MagicMock
 
 import torch
 from torch import Tensor, nn
@@ -25,12 +24,24 @@ _UNNEEDED = (
 )
 
 
+class _Unused:
+    """Stands in for a module that is imported and never needed, and for anything taken from it."""
+
+    def __getattr__(self, name: str) -> "_Unused":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: object, **named: object) -> "_Unused":
+        return self
+
+
 def _nemo_codecs() -> ModuleType:
     """Imports NeMo's codecs without its core, a training stack of which they need only two names."""
-    stand_ins: dict[str, object] = {name: MagicMock() for name in _UNNEEDED}
+    stand_ins: dict[str, object] = {name: _Unused() for name in _UNNEEDED}
     stand_ins["nemo.core.classes.module"] = SimpleNamespace(NeuralModule=nn.Module)
     stand_ins["nemo.core.classes.common"] = SimpleNamespace(typecheck=lambda **_: lambda method: method)
-    stand_ins["transformers"] = MagicMock()
+    stand_ins["transformers"] = _Unused()
     reference("nemo.collections.common.parts.utils")
     return reference("nemo.collections.tts.modules.audio_codec_modules", stand_ins)
 

@@ -1,7 +1,6 @@
-"""What every model in the registry must do, on tiny weights in float32."""
+"""What every model must do, on tiny weights in float32. `--model package.module:Class` runs it on your own."""
 
-from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -29,16 +28,27 @@ from antiphon.engine.batches import collate
 from antiphon.engine.runner import Runner
 from antiphon.model_defs.base.memory import KvCache, Memory
 from antiphon.model_defs.base.model import Precision, Setup
+from antiphon.model_defs.base.sampler import Step
 from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.registry import MODELS, find_model
 from antiphon.profiling.gpu_check.graph_check import rerun
 from antiphon.scheduler.session import Kind
 
-pytestmark = pytest.mark.parametrize("model", MODELS)
-
 LIMITS = {"minicpm-o": {"context_tokens": 224}}  # so that one conversation slides its window
-PAGELESS = {"mimi", "piper"}
+SEEDED = MODELS.keys() - {"mimi"}  # whose output is known to depend on the seed
 SHARED = {"talker.prefill", "talker.prompt"}  # stages whose work later callers inherit
+
+
+def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.option.model
+    metafunc.parametrize("model", [chosen] if chosen else [*MODELS, "echo:Echo"])
+
+
+@cache
+def has_pages(model):
+    memory = Memory(1, torch.device("meta"))
+    find_model(model)(Setup("tiny", Precision.FLOAT32, antiphon.Limits(sessions=1), memory))
+    return bool(memory.caches)
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +59,7 @@ def _batches_as_on_a_gpu(monkeypatch):
 @pytest.fixture(params=[None, *(pytest.param(kind, marks=pytest.mark.full) for kind in KvCache)], ids=str)
 def kv_cache(request, model, monkeypatch):
     """A batch's size changes a product's last bit, which narrow pages can round to a whole step. Not in float64."""
-    if request.param and model in PAGELESS:
+    if request.param and not has_pages(model):
         pytest.skip("it has no pages")
     for name in ("linear", "conv1d") if request.param else ():
         monkeypatch.setattr(F, name, partial(in_float64, getattr(F, name)))
@@ -77,8 +87,9 @@ def test_the_harness_conversation_uses_every_stage_and_the_seed(model, runtime):
     assert len(result.ends) == 2
     assert result.audio.std() > 0.01
     assert np.isfinite(result.audio).all()
-    with nullcontext() if model == "mimi" else pytest.raises(AssertionError):  # a codec draws nothing
-        assert_same(result, run(runtime, *conversation(runtime), seed=1))
+    if model in SEEDED:
+        with pytest.raises(AssertionError):
+            assert_same(result, run(runtime, *conversation(runtime), seed=1))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -106,18 +117,29 @@ def test_batched_equals_alone(runtime):
         assert_same(result, run(runtime, *script, **settings))
 
 
-@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "padded to buckets"])
-def test_lookahead_on_equals_lookahead_off(runtime, graphs):
-    plain = run_together(runtime, callers(runtime))
-    runtime._backend.engine.scheduler.lookahead = True
-    if graphs:
-        runner = runtime._backend.engine.runner = Runner(torch.device("cpu"), rerun)
-        with torch.inference_mode():
-            runner.warm_up(runtime._backend.model.stages, runtime.limits.sessions)
-        captured = len(runner.graphs)
+def test_graphs_padded_to_buckets_equal_plain_batches(runtime):
+    plain, engine = run_together(runtime, callers(runtime)), runtime._backend.engine
+    engine.runner, engine.scheduler.lookahead = Runner(torch.device("cpu"), rerun), True
+    with torch.inference_mode():
+        engine.runner.warm_up(runtime._backend.model.stages, runtime.limits.sessions)
+    captured = len(engine.runner.graphs)
     for one, other in zip(plain, run_together(runtime, callers(runtime)), strict=True):
         assert_same(one, other)
-    assert not graphs or len(runner.graphs) == captured > 0
+    assert len(engine.runner.graphs) == captured > 0
+
+
+def test_steps_that_ran_ahead_and_were_discarded_change_nothing(runtime):
+    if not any(isinstance(stage, Step) for stage in runtime._backend.model.stages):
+        pytest.skip("it has no stage that can run ahead")
+    results, rows = [], []
+    for lookahead in (False, True):
+        runtime._backend.engine.scheduler.lookahead = lookahead
+        with watching(runtime) as waves:
+            results.append(run_together(runtime, callers(runtime)))
+        rows.append(sum(len(slots) for stage, slots in waves if isinstance(stage, Step)))
+    assert rows[1] > rows[0]
+    for one, other in zip(*results, strict=True):
+        assert_same(one, other)
 
 
 def test_a_reused_slot_equals_a_fresh_one(model, kv_cache):
@@ -141,9 +163,9 @@ def test_a_step_leaves_every_other_slot_untouched(runtime):
     def others(slots):
         rest = [slot for slot in range(1, memory.sessions + 1) if slot not in slots]
         tensors = [state.values[rest] for state in memory.states]
-        for cache in memory.caches:
-            pages = cache.table[rest].unique()
-            tensors.append(cache.pages[:, :, pages[pages > 0]])
+        for kv in memory.caches:
+            pages = kv.table[rest].unique()
+            tensors.append(kv.pages[:, :, pages[pages > 0]])
         return tensors
 
     def after(stage, slots):
@@ -187,8 +209,8 @@ def test_every_ending_frees_every_slot_and_page(runtime, ending):
 def test_it_runs_in_a_gpus_precision_and_with_narrow_pages(model, precision, pages, monkeypatch):
     monkeypatch.setattr("antiphon.engine.devices.choose_precision", lambda *_: Precision(precision))
     monkeypatch.setattr(Weights, "least_fp8", 0)
-    with load(model, kv_cache=None if model in PAGELESS else pages, **LIMITS.get(model, {})) as runtime:
-        assert all(cache.pages.element_size() == 1 for cache in runtime._backend.engine.memory.caches)
+    with load(model, kv_cache=pages if has_pages(model) else None, **LIMITS.get(model, {})) as runtime:
+        assert all(kv.pages.element_size() == 1 for kv in runtime._backend.engine.memory.caches)
         audio = run(runtime, *conversation(runtime)).audio
     assert 0.01 < audio.std() < 1
 

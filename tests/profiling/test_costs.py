@@ -2,7 +2,6 @@ import json
 from contextlib import suppress
 from functools import cache
 from itertools import count
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,19 +15,16 @@ from antiphon.model_defs.base.memory import KvCache, Memory, PagedKV
 from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.registry import MODELS, find_model
-from antiphon.profiling.costs import cost_tables
 from antiphon.profiling.costs.cards import CARDS
 from antiphon.profiling.costs.dry_run import DryRun
 from antiphon.profiling.costs.memory_bound import FullSize
-from antiphon.profiling.costs.plan import Planner, stage_rows
+from antiphon.profiling.costs.plan import Planner
 from antiphon.profiling.load.callers import PERSONA
-from antiphon.profiling.tables import markdown
 from antiphon.scheduler.errors import AtCapacity
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.scheduler import Scheduler
 
 META = torch.device("meta")
-PAGE = (Path(__file__).parents[2] / "docs" / "costs.md").read_text()
 
 
 @cache
@@ -86,14 +82,13 @@ def test_a_host_sync_is_noticed(sync):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_every_step_has_one_host_sync_and_the_costs_in_the_docs(model):
+def test_every_step_has_one_host_sync(model):
     assert {step.syncs for step in planner(model).steps.values()} == {1}
-    assert markdown(stage_rows(planner(model).report("h100", 30))) in PAGE
 
 
-def test_personaplexs_tick_takes_fewer_launches_than_pega_omnis():
+def test_personaplexs_tick_stays_within_its_budget_of_launches():
     (tick,) = planner("personaplex").steps.values()
-    assert tick.launches < 967
+    assert tick.launches <= 963
 
 
 @pytest.mark.parametrize("model", ["personaplex", pytest.param("minicpm-o", marks=pytest.mark.full)])
@@ -125,12 +120,6 @@ def test_the_roofline_is_within_what_the_totals_allow():
 
     assert moving(calls) <= 0.08 < moving(calls + 1) + (calls + 1) * tick["flops_per_call"] / card.flops["float32"]
     assert tick["bytes_per_call"] == pytest.approx(1500 * 512 * 1024, rel=0.05)  # half of the window
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("case", cost_tables.CASES, ids=lambda case: "-".join(map(str, case)))
-def test_the_table_of_calls_in_the_docs_is_current(case):
-    assert markdown([cost_tables.calls_row(case)]).splitlines()[-1].split() in map(str.split, PAGE.splitlines())
 
 
 def test_the_command_labels_its_bounds_and_its_simulation(capsys):
