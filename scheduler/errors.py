@@ -18,7 +18,7 @@ class WeightsError(AntiphonError):
 
 
 class AtCapacity(AntiphonError):
-    """The runtime has no slot, pages or share of the tick for one more session."""
+    """The runtime has no slot, pages or place among its live sessions for one more."""
 
 
 class QueueFull(AntiphonError):

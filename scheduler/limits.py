@@ -25,11 +25,11 @@ class Limits:
     """The bounds that a runtime keeps. Those that default to None are chosen by the model for its device."""
 
     sessions: int | None = None  # open at once
-    live_sessions: int | None = None  # each reserves 1/n of the tick
+    live_sessions: int | None = None  # of those, how many may be live
     pages: int | None = None  # in each paged cache; by default, enough for every session's full context
     context_tokens: int | None = None
     reply_tokens: int | None = None
-    prefill_tokens: int = 256  # per tick
+    prefill_tokens: int = 256  # in one batch
     output_events: int = 512
     output_bytes: int = 2 * 1024 * 1024
     input_seconds: float = 600.0

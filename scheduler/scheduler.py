@@ -53,7 +53,7 @@ class Scheduler:
             raise AtCapacity(f"all {len(self.live)} live sessions are in use (limit: live_sessions)")
 
     def open(self, plan: SessionPlan) -> SessionCore:
-        """Reserves a slot, pages and, for a live session, a share of the tick; or refuses."""
+        """Reserves a slot, pages and, for a live session, a place among the live ones; or refuses."""
         self.check_room(plan.live)
         for pool, needed in plan.pages.items():
             pages = pool.unshared(needed, plan.prefixes.get(pool))

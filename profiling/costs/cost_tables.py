@@ -58,7 +58,7 @@ def calls_row(case: Case) -> Row:
     waits = (simulated[f"first_audio_{name}_ms"] for name in ("alone", "p50", "p99"))
     return {
         "Model": case.model,
-        "Card": case.gpu.upper(),
+        "GPU": case.gpu.upper(),
         "Calls of": f"{case.seconds} s" if case.seconds else "Full length",
         "Pages": case.kv_cache or (BF16 if report["page_bytes"] else "none"),
         "Weights": case.precision,

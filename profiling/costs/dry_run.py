@@ -1,6 +1,6 @@
 """Runs a stage on meta tensors along the path that CUDA takes, and notes what each operation would ask of a card.
 
-Nothing is measured. docs/costs.md states the rules by which launches, bytes and FLOPs are counted.
+Nothing is measured. docs/reference/costs.md states the rules by which launches, bytes and FLOPs are counted.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping

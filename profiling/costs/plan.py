@@ -1,6 +1,6 @@
 """Two upper bounds on the live calls of one card: what its memory holds, and what its peak rates allow.
 
-Both come from the full-size model on meta tensors. Nothing is measured, and docs/costs.md states the method.
+Both come from the full-size model on meta tensors. Nothing is measured, and docs/reference/costs.md states the method.
 """
 
 import math

@@ -90,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     _serve_options(command("serve", "serve", "serve a model to voice clients and a browser page"))
     _profile_options(command("profile", "profile", "show where the engine's time goes, with Nsight Systems"))
     command("doctor", "bench", "show the device and the back end of each kernel")
-    summary = "bounds and a simulation of the live calls that a card can hold; needs no card and no weights"
+    summary = "bounds and a simulation of the live calls that a GPU can hold; needs no GPU and no weights"
     _plan_options(commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False))
     benchmarks = command("bench", "bench", "measure speed").add_subparsers(required=True, dest="benchmark")
 
@@ -202,7 +202,7 @@ def _capacity_options(parser: argparse.ArgumentParser) -> None:
     add("--url", help="a server to measure: ours, vllm-omni's, or Moshi's if it ends in /api/chat")
     add("--api-key", help="of that server (default: $ANTIPHON_API_KEY)")
     add("--start", type=_whole(1), default=1, metavar="N", help="callers in the first probe (default: 1)")
-    add("--most", type=_whole(1), metavar="N", help="callers to try (default: 64 on a CPU, a card's slots, or 1000)")
+    add("--most", type=_whole(1), metavar="N", help="callers to try (default: 64 on a CPU, a GPU's slots, or 1000)")
 
 
 def _seed_tts_options(parser: argparse.ArgumentParser) -> None:

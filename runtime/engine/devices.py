@@ -18,7 +18,7 @@ from antiphon.model_defs.base.memory import KvCache
 from antiphon.model_defs.base.model import Precision
 from antiphon.scheduler.errors import Unsupported
 
-WORKING_BYTES = 5 * 2**30  # left free on a card, for graphs, activations and prepared voices
+WORKING_BYTES = 5 * 2**30  # left free on a GPU, for graphs, activations and prepared voices
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

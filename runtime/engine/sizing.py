@@ -1,4 +1,4 @@
-"""Shares a card's free memory between slots and pages."""
+"""Shares a GPU's free memory between slots and pages."""
 
 import gc
 import logging

@@ -1,4 +1,4 @@
-"""What a card does before its first caller: tune the kernels, check them, capture the graphs, and check those."""
+"""What a GPU does before its first caller: tune the kernels, check them, capture the graphs, and check those."""
 
 import logging
 import os

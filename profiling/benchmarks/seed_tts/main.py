@@ -1,4 +1,4 @@
-"""Seed-TTS: a model reads each target's text aloud, and is timed and transcribed. See docs/seed-tts.md."""
+"""Seed-TTS: a model reads each target's text aloud, and is timed and transcribed. See docs/reference/seed-tts.md."""
 
 import asyncio
 import logging
