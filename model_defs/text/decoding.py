@@ -16,10 +16,10 @@ _ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "
 def read_text(stream: BinaryIO) -> Iterator[str]:
     """Yields text as soon as its bytes have come. From the first read that is not UTF-8, chardet names the encoding."""
     read = getattr(stream, "read1", stream.read)  # an unbuffered stream has no read1, and its read does not wait
-    chunks, utf8 = iter(lambda: read(_READ_BYTES), b""), codecs.getincrementaldecoder("utf-8-sig")()
+    chunks, utf8 = iter(lambda: read(_READ_BYTES), b""), codecs.getincrementaldecoder("utf-8")()
     with suppress(UnicodeDecodeError):
         while b"\0" not in (chunk := next(chunks, b"")):  # UTF-16's zeros would pass for UTF-8
-            yield from filter(None, [utf8.decode(chunk, final=not chunk)])
+            yield from filter(None, [utf8.decode(chunk, final=not chunk).removeprefix("\ufeff")])
             if not chunk:
                 return
     import chardet

@@ -283,4 +283,4 @@ def test_a_burst_reads_its_prompt_once_even_if_the_reader_leaves(reader_leaves):
         wave = world.scheduler.next_wave(0.0)
     assert len(readers) == 1 + reader_leaves
     assert len({tuple(session.pages[world.pool].pages) for session in others}) == 1
-    assert (world.pool.size - world.pool.free, world.scheduler._turns) == (2, {})
+    assert (world.pool.size - world.pool.free, world.scheduler._locks) == (2, {})

@@ -36,6 +36,7 @@ def test_utf8_is_read_however_the_bytes_are_cut(text, mark, size):
         *[(text, text.encode(name)) for text in (WORLD, WESTERN) for name in ("utf-16-le", "utf-16-be")],
         *[(text, text.encode("cp1252")) for text in (WESTERN, "naïve", "ï", "“Hi”", "That costs £5.", "Größe")],
         *[(RUSSIAN, RUSSIAN.encode(name)) for name in ("cp1251", "koi8-r")],
+        ("é, é", "é, ".encode() + "é".encode("cp1252")),
         (CHINESE, CHINESE.encode("gbk")),
         ("a " * 50_000 + "café", b"a " * 50_000 + b"caf\xe9"),
         ("\x1b[1mbold\x1b[0m\x1a", b"\x1b[1mbold\x1b[0m\x1a"),
@@ -47,9 +48,9 @@ def test_other_encodings_are_read(text, data):
     assert "".join(read_text(io.BytesIO(data))) == text
 
 
-def test_two_encodings_in_one_file_are_refused():
+def test_text_that_stops_fitting_its_encoding_is_refused():
     with pytest.raises(InvalidInput, match="one encoding"):
-        list(read_text(io.BytesIO("é, ".encode() + "é".encode("cp1252"))))
+        list(read_text(io.BytesIO(WORLD.encode("utf-16") + b"x")))
 
 
 @pytest.mark.parametrize("buffering", [0, -1])

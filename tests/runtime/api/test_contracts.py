@@ -124,7 +124,7 @@ def test_4_the_sentinel_finalizes(either, when):
     with either.open(seed=0, on_finish=on_finish) as session:
         with held(either) as reached:
             session.send(text)
-            if when == "mid-segment" and either._name == "piper":
+            if when == "mid-segment" and either._backend.name == "piper":
                 assert reached.wait(PATIENCE)
             if when != "parked":
                 session.send(None)

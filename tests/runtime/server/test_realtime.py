@@ -15,7 +15,7 @@ from serving import tiny
 from antiphon.scheduler.events import Audio
 from antiphon.server.config import ServerLimits
 from antiphon.server.protocols.realtime.client_events import ClientEvents, _parsed
-from antiphon.server.protocols.realtime.duplex import Duplex
+from antiphon.server.protocols.realtime.duplex import DuplexClientEvents
 from antiphon.server.protocols.realtime.pcm import DELTA_BYTES, Decoder, Encoder, Format
 
 MANUAL = {"input": {"turn_detection": None}}
@@ -345,7 +345,7 @@ def test_an_event_is_known_only_by_its_exact_type(server):
             assert caller.error()["code"] == "unknown_event"
 
 
-@pytest.mark.parametrize("dialect", [ClientEvents, Duplex])
+@pytest.mark.parametrize("dialect", [ClientEvents, DuplexClientEvents])
 def test_every_handler_has_its_type_of_event(dialect):
     handlers = {name for name in dir(dialect) if name.startswith("on_")}
     assert handlers == {"on_" + kind.replace(".", "_") for kind in dialect.event_types}
