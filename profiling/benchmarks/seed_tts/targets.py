@@ -62,7 +62,7 @@ def _read(path: Path) -> str:
         with path.open("rb") as file:
             return "".join(read_text(file))
     except (OSError, InvalidInput) as error:
-        raise InvalidInput(f"cannot read {path}: {getattr(error, 'strerror', str(error)).lower()}") from error
+        raise InvalidInput(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _find_clip(folder: Path, listed: str) -> Path:
