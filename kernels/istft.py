@@ -114,7 +114,7 @@ def _pieces(magnitudes: Tensor, phases: Tensor, basis: Tensor) -> Tensor:
 
 @jit()
 def _piece(magnitude: tl.tensor, phase: tl.tensor, column: tl.tensor, band: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Turns [frames, bins] into windowed [frames, samples]. `column` points to those samples in the basis."""
+    """The inverse DFT of [frames, bins], windowed. `column` points to the basis' first row; `band` numbers the bins."""
     bins: tl.constexpr = SIZE // 2 + 1
     magnitude *= tl.where((band == 0) | (band == bins - 1), 1 / SIZE, 2 / SIZE)[None, :]
     real, imaginary = magnitude * sine(phase + 1.5707963267948966), magnitude * sine(phase)

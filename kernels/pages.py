@@ -99,7 +99,7 @@ class Pages:
     def turn(self, x: Tensor) -> Tensor:
         """Pads [..., dim] to [..., stored_dim], and for INT4 rotates it by a Hadamard matrix, which spreads outliers.
 
-        The matrix is of ones, so turning twice multiplies by `turn_size`. Keys and values are stored divided by it.
+        Its entries are ±1, so rotating twice multiplies by `turn_size`. Pages hold their values over that size.
         """
         if self.dtype == INT4:
             return x @ _turning(self.dim, self.stored_dim, x.device, x.dtype)

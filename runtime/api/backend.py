@@ -16,7 +16,7 @@ from antiphon.api.session import ControlledSession
 from antiphon.audio.clips import read_clip
 from antiphon.engine import devices
 from antiphon.engine.loop import Engine
-from antiphon.engine.process import dismiss_workers, keep_freed_memory
+from antiphon.engine.process import keep_freed_memory, stop_openmp_threads
 from antiphon.engine.runner import Runner, cuda_capture, uncaptured
 from antiphon.engine.sizing import sessions_that_fit, short_call
 from antiphon.engine.startup import prepare, set_cuda_arithmetic
@@ -93,6 +93,8 @@ class Backend:
         self.setup = Setup(sources, chosen, self.limits, memory)
         with computing_on(where):
             self.model = kind(self.setup)
+            if not hasattr(self.model, "output_rate"):
+                raise Unsupported(f"the model {self.name} does not define output_rate")
             if pages and not memory.caches:
                 raise Unsupported(f"{self.name} has no pages, so kv_cache does not apply")
             short = short_call(self.model) if cuda and len(memory.caches) > 1 else None
@@ -103,7 +105,7 @@ class Backend:
             else:
                 runner = Runner(where, None)
                 keep_freed_memory()
-                dismiss_workers()
+                stop_openmp_threads()
         # A CPU runs a step to its end before launch returns, so there a lookahead could only waste one.
         self.engine = Engine(
             Scheduler(self.limits, lookahead=cuda, pace=GPU_PACE if cuda else CPU_PACE), runner, memory
@@ -129,7 +131,7 @@ class Backend:
         """Prepares a session without admitting it. It is slow if it has to load or clone a voice."""
         plan = self.model.plan(settings)
         if getattr(settings, "voice", None) is not None or self.model.clones:  # it may have been loaded just now
-            dismiss_workers()
+            stop_openmp_threads()
         return plan
 
     def start(self, plan: SessionPlan, text: str | None = None) -> ControlledSession:

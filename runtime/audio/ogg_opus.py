@@ -60,7 +60,7 @@ class Writer:
 
 
 class Reader:
-    """Decodes bytes that are cut anywhere. Every sample comes out, whatever the granules and the pre-skip say."""
+    """Decodes Ogg Opus that arrives in arbitrary chunks. It keeps every sample, ignoring granules and the pre-skip."""
 
     def __init__(self) -> None:
         self._codec: Any = av.CodecContext.create("libopus", "r")  # never shown the header, so it skips nothing

@@ -12,7 +12,7 @@ from antiphon._version import __version__
 from antiphon.model_defs.registry import DEFAULT_CLONING_MODEL, DEFAULT_FRAME_MODEL, DEFAULT_MODEL, DEFAULT_SPEECH_MODEL
 from antiphon.scheduler.errors import AntiphonError
 
-# Each is a module of antiphon.profiling with a `run(device)`.
+# Each is a module of antiphon.profiling.benchmarks with a `run(device)`.
 _BENCHMARKS = {
     "voice": ("voice_bench", "the default models beside a peer stack"),
     "host": ("host_bench", "the engine's own time per tick"),
@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     _speech_options(talk, DEFAULT_MODEL, "answer.wav")
     talk.add_argument("--instructions", help="the system prompt")
     talk.add_argument(
-        "--listen-first", type=int, metavar="SECONDS", help="only listen for this long at first, if the model can"
+        "--listen-first", type=int, metavar="SECONDS", help="for a model with listen_first: how long it listens"
     )
     talk.add_argument(
         "--tail", type=_whole(0), metavar="SECONDS", help="silence after IN, for frame models (default: 10)"

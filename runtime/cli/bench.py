@@ -55,11 +55,11 @@ def _print(arguments: Namespace, device: torch.device, rows: list[Row]) -> None:
 
 
 def seed_tts(arguments: Namespace) -> None:
-    from antiphon.profiling.benchmarks.seed_tts.main import Settings, as_text, run
+    from antiphon.profiling.benchmarks.seed_tts.main import Flags, as_text, run
 
     device, output = choose_device(arguments.device), Path(arguments.output)
     arguments.weights = parse_weights(arguments.weights)
-    settings = Settings(**{field.name: getattr(arguments, field.name) for field in fields(Settings)})
+    settings = Flags(**{field.name: getattr(arguments, field.name) for field in fields(Flags)})
     with _measuring():
         measured = run(Path(arguments.path), output, device, settings, arguments.api_key)
     machine = describe(device)

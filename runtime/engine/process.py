@@ -48,10 +48,10 @@ def keep_freed_memory() -> None:
     _call("mallopt", _M_TOP_PAD, 64 * _MIB)
 
 
-def dismiss_workers() -> None:
-    """Ends the calling thread's OpenMP workers; they return if it needs them.
+def stop_openmp_threads() -> None:
+    """Ends the calling thread's OpenMP threads; they return if it needs them.
 
-    While there are more workers than cores, GNU OpenMP puts the engine's to sleep after every operation.
+    While there are more of them than cores, GNU OpenMP puts the engine's to sleep after every operation.
     """
     _call("omp_pause_resource_all", _OMP_PAUSE_SOFT)
 

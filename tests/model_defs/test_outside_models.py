@@ -41,6 +41,13 @@ class Unfinished(Model):
     pass
 
 
+class NoRate(Model):
+    kind, stages, plan = echo.Echo.kind, (), None
+
+    def __init__(self, setup):
+        pass
+
+
 @pytest.fixture(scope="module")
 def wide():
     with antiphon.Runtime(Wide, device="cpu") as runtime:
@@ -66,6 +73,7 @@ def test_the_library_takes_a_class_or_its_path(model):
         ("echo:Delay", "not a subclass"),
         (dict, "not a subclass"),
         (Unfinished, "does not define __init__, kind, plan, stages"),
+        (NoRate, "does not define output_rate"),
         ("echo", "the models are cascade"),
         (3, "there is no model 3"),
     ],

@@ -35,7 +35,7 @@ log = logging.getLogger("antiphon")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Flags:
     """The flags of `antiphon bench seed-tts`."""
 
     model: str
@@ -58,7 +58,7 @@ class Settings:
         return any(source in (*GENERATED, "generated") for source in sources)
 
 
-def run(path: Path, output: Path, device: torch.device, settings: Settings, api_key: str | None = None) -> Report:
+def run(path: Path, output: Path, device: torch.device, settings: Flags, api_key: str | None = None) -> Report:
     """Writes the audio under `output`. A target that fails is a row of the report, and raises nothing."""
     remote = Remote(settings.url, settings.model, api_key) if settings.url else None
     if remote:
@@ -119,7 +119,7 @@ def _make_room(paths: list[Path], listed: list[Target]) -> None:
 
 
 @contextmanager
-def _local(device: torch.device, settings: Settings, sessions: int) -> Iterator[Dialer]:
+def _local(device: torch.device, settings: Flags, sessions: int) -> Iterator[Dialer]:
     weights, limits = settings.weights, Limits(sessions=sessions)
     with Backend(
         settings.model, weights=weights, device=device, precision=settings.precision, limits=limits
@@ -127,7 +127,7 @@ def _local(device: torch.device, settings: Settings, sessions: int) -> Iterator[
         yield Local(backend)
 
 
-async def _measure(dialer: Dialer, jobs: list[tuple[Target, int]], output: Path, settings: Settings) -> list[Row]:
+async def _measure(dialer: Dialer, jobs: list[tuple[Target, int]], output: Path, settings: Flags) -> list[Row]:
     places = asyncio.Semaphore(settings.concurrency)
 
     async def measured(index: int, target: Target, number: int) -> Row:
@@ -201,7 +201,7 @@ def _summary(rows: list[Row]) -> Row:
     }
 
 
-def _notes(settings: Settings, clones: bool, recogniser: str | None, language: str) -> list[str]:
+def _notes(settings: Flags, clones: bool, recogniser: str | None, language: str) -> list[str]:
     voice = f"{settings.model} cannot clone a voice, so it spoke in its own."
     if clones:
         voice = f"{settings.model} was given each target's prompt clip as its voice."

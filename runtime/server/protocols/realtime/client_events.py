@@ -15,7 +15,7 @@ from antiphon.server.protocols.realtime.model_input import MODEL_INPUTS
 from antiphon.server.protocols.realtime.outbox import BetaOutbox, Json, new_id
 from antiphon.server.protocols.realtime.reply import Reply
 from antiphon.server.protocols.realtime.server_events import ServerEvents
-from antiphon.server.protocols.realtime.settings import Settings
+from antiphon.server.protocols.realtime.settings import RealtimeSettings
 from antiphon.server.tasks import until_first
 from antiphon.server.transport.json_fields import JsonFields, parse
 from antiphon.server.transport.sockets import as_json
@@ -47,7 +47,7 @@ class ClientEvents:
         self._past_calls: deque[str] = deque(maxlen=KEPT_ITEMS)  # history, as a client replays it on a reconnect
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> RealtimeSettings:
         return self.out.settings
 
     def report(self) -> Json:
@@ -158,10 +158,10 @@ class ClientEvents:
             raise ProtocolError(self.nothing_to_cancel, "Cancellation failed: no such response is in progress")
         self._cancel()
 
-    async def _updated(self, session: JsonFields) -> Settings:
+    async def _updated(self, session: JsonFields) -> RealtimeSettings:
         return await self.settings.updated(session)
 
-    async def _change(self, wanted: Settings) -> None:
+    async def _change(self, wanted: RealtimeSettings) -> None:
         await self._input.change(wanted)
         if self._buffer and not wanted.manual:
             data, self._buffer = bytes(self._buffer), bytearray()

@@ -12,17 +12,17 @@ from antiphon.server.protocols.realtime.outbox import Journal, Json
 from antiphon.server.protocols.realtime.pcm import Format
 from antiphon.server.protocols.realtime.reply import Reply
 from antiphon.server.protocols.realtime.server_events import ServerEvents
-from antiphon.server.protocols.realtime.settings import Settings, read_format, read_rate
+from antiphon.server.protocols.realtime.settings import RealtimeSettings, read_format, read_rate
 from antiphon.server.transport.json_fields import JsonFields
 from antiphon.server.worker.interface import ModelInfo
 
 
-def default_settings(model: ModelInfo) -> Settings:
+def default_settings(model: ModelInfo) -> RealtimeSettings:
     extra = {"report_listening": True} if "report_listening" in model.settings else {}
-    return Settings(model, input=Format("pcm16", 16_000), extra=extra)
+    return RealtimeSettings(model, input=Format("pcm16", 16_000), extra=extra)
 
 
-async def updated(old: Settings, session: JsonFields) -> Settings:
+async def updated(old: RealtimeSettings, session: JsonFields) -> RealtimeSettings:
     """Merges a duplex `session.update`. Here `auto_response` makes turns manual, not a null `turn_detection`."""
     new, extra = await old.updated(session), session.object("extra_body")
     automatic = old.detection.on if (flag := extra.flag("auto_response")) is None else flag
@@ -136,5 +136,5 @@ class DuplexClientEvents(ClientEvents):
         self.out.end(Reason.CANCELLED, "client_cancelled")
         self.closed = True
 
-    async def _updated(self, session: JsonFields) -> Settings:
+    async def _updated(self, session: JsonFields) -> RealtimeSettings:
         return await updated(self.settings, session)

@@ -14,7 +14,7 @@ from antiphon.server.protocols.realtime.outbox import Json
 from antiphon.server.protocols.realtime.pcm import Decoder
 from antiphon.server.protocols.realtime.reply import ResponseOptions
 from antiphon.server.protocols.realtime.server_events import ServerEvents
-from antiphon.server.protocols.realtime.settings import Settings
+from antiphon.server.protocols.realtime.settings import RealtimeSettings
 from antiphon.server.transport.json_fields import JsonFields
 
 GREETING = "Hello."  # stands in for the user when a client asks the model to speak first
@@ -37,7 +37,7 @@ class ModelInput(ABC):
     async def respond(self, response: JsonFields, metadata: Json | None) -> None:
         """Acts on a `response.create`."""
 
-    async def change(self, wanted: Settings) -> None:
+    async def change(self, wanted: RealtimeSettings) -> None:
         """Applies new settings. When it is too late for the model to change, only those of the wire do."""
         if not await self._apply(wanted):
             wanted = replace(self._out.settings, input=wanted.input, output=wanted.output, detection=wanted.detection)
@@ -74,12 +74,12 @@ class ModelInput(ABC):
         self._session.note(EndSpeech())
         self._unanswered = True
 
-    async def _apply(self, wanted: Settings) -> bool:
+    async def _apply(self, wanted: RealtimeSettings) -> bool:
         if applied := wanted.same_options(self._applied) or await self._session.revise(**wanted.options()):
             self._applied = wanted
         return applied
 
-    async def _read_response(self, response: JsonFields) -> tuple[Settings, str, bool]:
+    async def _read_response(self, response: JsonFields) -> tuple[RealtimeSettings, str, bool]:
         """A `response.create`'s settings, the text of its `input`, and whether it is outside the conversation."""
         if len(self._out.requested) >= MOST_REQUESTED:
             raise QueueFull(f"{MOST_REQUESTED} responses are already waiting")
@@ -88,7 +88,7 @@ class ModelInput(ABC):
         text = " ".join(filter(None, texts))
         return await self._out.settings.updated(response), text, aside
 
-    def _ask(self, text: str, settings: Settings, metadata: Json | None, aside: bool) -> None:
+    def _ask(self, text: str, settings: RealtimeSettings, metadata: Json | None, aside: bool) -> None:
         if text:
             self._session.send_text(text)
         self._session.ask(tag := next(self._tags))
@@ -158,7 +158,9 @@ class TurnInput(ModelInput):
         (settings, text, aside), own = await self._read_response(response), self._out.settings
         if aside:
             if Aside not in self._model.notes or not settings.audio or not text:
-                raise Unsupported("a response outside the conversation can only read its input aloud, if the model can")
+                raise Unsupported(
+                    "a response outside the conversation needs input, audio, and a model that reads aloud"
+                )
             settings = replace(settings, instructions=own.instructions)
         elif not text and not self._unanswered:  # the model answers a user, so something must stand in for one
             text = (response.text("instructions") or "").removeprefix(own.instructions or "").strip()

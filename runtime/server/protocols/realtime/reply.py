@@ -7,7 +7,7 @@ from antiphon.scheduler.events import Audio, Reason, ToolCall
 from antiphon.server.protocols.realtime.items import Items, new_item
 from antiphon.server.protocols.realtime.outbox import Json, Outbox, new_id
 from antiphon.server.protocols.realtime.pcm import Encoder
-from antiphon.server.protocols.realtime.settings import Settings
+from antiphon.server.protocols.realtime.settings import RealtimeSettings
 from antiphon.server.transport.sockets import as_json
 
 KEPT_CHARACTERS = 20_000  # of a transcript, for its `.done` events: a frame model's response has no end of its own
@@ -16,7 +16,7 @@ KEPT_CHARACTERS = 20_000  # of a transcript, for its `.done` events: a frame mod
 class ResponseOptions(NamedTuple):
     """The settings and metadata that a response was asked for with."""
 
-    settings: Settings
+    settings: RealtimeSettings
     metadata: Json | None = None
     aside: bool = False  # it is no part of the conversation
 

@@ -8,7 +8,7 @@ from antiphon.server.protocols.realtime.client_events import ClientEvents
 from antiphon.server.protocols.realtime.outbox import BetaOutbox, Journal, Outbox
 from antiphon.server.protocols.realtime.resume import Resumable
 from antiphon.server.protocols.realtime.server_events import ServerEvents, error_event
-from antiphon.server.protocols.realtime.settings import Settings
+from antiphon.server.protocols.realtime.settings import RealtimeSettings
 from antiphon.server.transport.json_fields import JsonFields
 from antiphon.server.transport.sockets import Socket, accepted
 
@@ -30,7 +30,7 @@ async def converse(websocket: WebSocket) -> None:
 async def _openai(outbox: Outbox) -> None:
     """Runs a call in OpenAI's dialect. The server speaks first, so the session opens with the defaults."""
     worker = outbox.socket.worker
-    settings = Settings(worker.model)
+    settings = RealtimeSettings(worker.model)
     async with worker.open("realtime", **settings.options()) as session:
         conversation = ClientEvents(ServerEvents(outbox, session, settings))
         outbox.emit("session.created", session=conversation.report())

@@ -8,7 +8,7 @@ from antiphon.server.errors import Unavailable, code_of, openai_error
 from antiphon.server.protocols.realtime.items import KEPT_ITEMS, Items, new_item
 from antiphon.server.protocols.realtime.outbox import Json, Outbox, new_id
 from antiphon.server.protocols.realtime.reply import Reply, ResponseOptions
-from antiphon.server.protocols.realtime.settings import Settings
+from antiphon.server.protocols.realtime.settings import RealtimeSettings
 from antiphon.server.worker.interface import Asked, Refused
 from antiphon.server.worker.remote_session import RemoteSession
 
@@ -22,7 +22,7 @@ class ServerEvents:
 
     reply_type = Reply
 
-    def __init__(self, outbox: Outbox, session: RemoteSession, settings: Settings) -> None:
+    def __init__(self, outbox: Outbox, session: RemoteSession, settings: RealtimeSettings) -> None:
         self.outbox, self.session, self.settings = outbox, session, settings
         self.items = Items(outbox)
         self.replies: deque[Reply] = deque(maxlen=KEPT_ITEMS)

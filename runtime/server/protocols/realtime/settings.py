@@ -25,7 +25,7 @@ class _Clip:
 
 
 @dataclass(frozen=True)
-class Settings:
+class RealtimeSettings:
     """The settings in effect for a Realtime session."""
 
     model: ModelInfo
