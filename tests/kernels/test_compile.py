@@ -29,6 +29,9 @@ SAMPLE = [
 EVERY_SETTING = [(model, precision, None) for model in (*MODELS, "piper high") for precision in ("bfloat16", "float32")]
 EVERY_SETTING += [(model, "fp8", kind) for model in MODELS if model not in PAGELESS for kind in KvCache]
 
+# ptxas spills two registers in these kernels of vLLM's, to fit one more block on a multiprocessor.
+KNOWN_SPILLS = {(100, "cascade", "int4"): "_attn_packed", (100, "voicechat", "fp8"): "kernel_unified_attention"}
+
 both_cards = pytest.mark.parametrize("architecture", [90, 100], ids="sm_{}".format)
 
 
@@ -42,8 +45,13 @@ def launched_in(*paths):
     }
 
 
-def assert_no_faults(launches):
-    faults = [fault for launch in launches for fault in launch.faults()]
+def assert_no_faults(launches, known_spill=None):
+    faults = [
+        fault
+        for launch in launches
+        for fault in launch.faults()
+        if not (launch.name == known_spill and fault.endswith("spills 8 bytes"))
+    ]
     assert not faults, "\n".join(faults)
 
 
@@ -96,7 +104,7 @@ def test_every_launch_compiles_at_start_up_and_fits(architecture, model, precisi
         stages = [stage for stage in card.model.stages if not (kv_cache and stage.name.startswith("token2wav"))]
         card.warm_up(stages)
         assert_none_compiles_in_a_call(card, stages)
-        assert_no_faults(card.launches.values())
+        assert_no_faults(card.launches.values(), KNOWN_SPILLS.get((architecture, model, kv_cache)))
 
 
 @pytest.mark.full
