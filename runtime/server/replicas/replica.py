@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve, util
+from ray.exceptions import TaskCancelledError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from antiphon.server.app import make_app
@@ -84,7 +85,11 @@ def _silent_once_gone(app: ASGIApp) -> ASGIApp:
 
         async def receive_next() -> Message:
             nonlocal gone
-            message = await receive()
+            try:
+                message = await receive()
+            except TaskCancelledError:  # the proxy has dropped the request, as its client has left
+                gone = True
+                return {"type": f"{scope['type']}.disconnect", "code": 1006}
             gone |= message["type"] == "websocket.disconnect"
             return message
 

@@ -241,7 +241,7 @@ def every_field(dice):
 
 def assail(server, seed):
     dice, before = random.Random(seed), server.resources()
-    kinds = [name[3:] for name in dir(DuplexClientEvents) if name.startswith("on_") and name != "on_session_close"]
+    kinds = sorted(DuplexClientEvents.event_types - {"session.close"})
     with duplex(server) if seed % 2 else calling(server) as caller:
         for _ in range(150):
             known = [event["item"]["id"] for event in caller.events if "item" in event]

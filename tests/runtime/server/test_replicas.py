@@ -1,5 +1,6 @@
 """Two replicas on a local Ray cluster. Needs the `ray` extra."""
 
+import asyncio
 import json
 import os
 import re
@@ -104,6 +105,24 @@ def test_a_client_that_leaves_a_response_frees_its_place(server):
     with server.http.stream("POST", "/v1/audio/speech", json={"input": "On and on. " * 9000}) as response:
         assert response.status_code == 200
     server.logged("route=speech end=closed")
+
+
+@pytest.mark.parametrize("kind", ["http", "websocket"])
+def test_a_request_that_ray_has_cancelled_reads_as_a_client_that_left(kind):
+    from ray.exceptions import TaskCancelledError
+
+    from antiphon.server.replicas.replica import _silent_once_gone
+
+    async def receive():
+        raise TaskCancelledError
+
+    async def app(scope, receive, send):
+        seen.append((await receive())["type"])
+        await send({"type": "too late"})
+
+    seen = []
+    asyncio.run(_silent_once_gone(app)({"type": kind}, receive, seen.append))
+    assert seen == [f"{kind}.disconnect"]
 
 
 def test_the_cluster_listens_only_on_loopback_and_has_no_dashboard(server):
