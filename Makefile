@@ -13,7 +13,7 @@ TRITON_TESTS := -o python_files='test_triton_*.py'
 IN_PAIRS := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 NO_TRITON := $(if $(CARD),,--ignore-glob='*/test_triton_*.py')
 # Heavy tests that need little memory and no spare core, and so can run two at a time.
-PAIRED := tests/kernels tests/model_defs/test_conformance.py tests/profiling/test_simulation.py tests/test_docs.py
+PAIRED := tests/profiling tests/kernels tests/model_defs/test_conformance.py tests/test_docs.py
 QUICK := tests/scheduler tests/runtime/audio tests/runtime/api tests/model_defs/text tests/test_docs.py
 comma := ,
 # For each model, an expression that picks its parity tests.

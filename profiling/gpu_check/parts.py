@@ -35,6 +35,7 @@ def run(part: str, root: Path, folder: Path) -> int:
         os.environ |= {} if cuda else {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
         folders = ["kernels"] if part == "kernels" else ["model_defs", "runtime"]
         files = sorted(file for name in folders for file in (root / "tests" / name).rglob("test_triton_*.py"))
+        files = [file for file in files if file.stem != "test_triton_trained"]  # it downloads; `speech` stands for it
         light = [] if cuda else ["-m", "not full"]
         sys.stdout.flush()
         os.execv(
