@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import pkgutil
 from typing import TYPE_CHECKING
 
@@ -42,9 +41,11 @@ def find_model(model: str | type[Model]) -> type[Model]:
         raise Unsupported(f"there is no model {model!r}: the models are {', '.join(MODELS)}, or package.module:Class")
     if not (isinstance(found, type) and issubclass(found, Model)):
         raise Unsupported(f"the model {model!r} is not a subclass of antiphon.modeling.Model")
-    missing = [*found.__abstractmethods__] if inspect.isabstract(found) else []
-    if missing := sorted(missing if hasattr(found, "kind") else [*missing, "kind"]):
-        raise Unsupported(f"the model {name_of(found)} does not define {', '.join(missing)}")
+    missing = set(found.__abstractmethods__)
+    if not hasattr(found, "kind"):
+        missing.add("kind")
+    if missing:
+        raise Unsupported(f"the model {name_of(found)} does not define {', '.join(sorted(missing))}")
     return found
 
 

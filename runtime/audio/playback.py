@@ -13,4 +13,4 @@ class Playout:
         return self.dry_at is not None and now > self.dry_at
 
     def add(self, now: float, seconds: float) -> None:
-        self.dry_at = (now + BUFFER_SECONDS if self.dry_at is None or now > self.dry_at else self.dry_at) + seconds
+        self.dry_at = (now + BUFFER_SECONDS if self.dry_at is None or self.ran_dry(now) else self.dry_at) + seconds
