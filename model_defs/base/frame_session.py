@@ -34,7 +34,7 @@ class FrameSession(ABC):
         return False
 
     def take_reply(self, reply: str) -> None:
-        """Takes the reply to a tool call, at its place in the audio."""
+        """Receives a tool's result, after the audio that the client sent before it. A model with tools overrides it."""
         raise AssertionError("a model without tools is sent no replies")
 
     async def run(self) -> None:

@@ -48,7 +48,7 @@ class StageTimer:
         return timed
 
     def write(self, path: Path) -> None:
-        """Writes the batch that took the median time, for each stage, shape and size so far."""
+        """Writes the timings so far as JSON: the median batch for each stage, input shape and batch size."""
         groups: defaultdict[Hashable, list[Measurement]] = defaultdict(list)
         for each in list(self._timed):
             groups[each.batch[:3]].append(each)
