@@ -107,14 +107,16 @@ def duplex_policy(
     history: Tensor,
     settings: Tensor,
     keys: Tensor,
+    length_penalty: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Chooses each row's next token, int64 [B], and whether that ends its unit. `logits` [B, V] may be overwritten.
 
     `cues` [B] begins a unit, and None goes on with it. `state` is int32 [S, len(Field)]; it and `history` are updated
-    in place. `history`, `settings` and `keys` are as for `sample`.
+    in place. `history`, `settings` and `keys` are as for `sample`. `length_penalty`, float32 [S], divides a positive
+    logit of turn_eos and multiplies a negative one, after the boundary draw.
     """
     if not use_triton(logits):
-        return duplex_policy_reference(logits, slots, cues, lexicon, state, history, settings, keys)
+        return duplex_policy_reference(logits, slots, cues, lexicon, state, history, settings, keys, length_penalty)
     rows, vocab = logits.shape
     groups = cdiv(vocab, GROUP_TOKENS)
     tiles = cdiv(groups, TILE_GROUPS)
@@ -135,7 +137,12 @@ def duplex_policy(
         "GROUP": GROUP_TOKENS,
         "TILE": TILE_GROUPS,
     }
-    _survey_unit[(rows, tiles)](**shared, BLOCK_HISTORY=next_power_of_2(history.shape[1]))
+    _survey_unit[(rows, tiles)](
+        **shared,
+        length_ptr=length_penalty,
+        TURN_EOS=lexicon.controls.turn_eos,
+        BLOCK_HISTORY=next_power_of_2(history.shape[1]),
+    )
     tokens, stops = slots.new_empty(rows), slots.new_empty(rows, dtype=torch.bool)
     _decide[(rows,)](
         **shared | {name.upper(): token for name, token in lexicon.controls._asdict().items()},
@@ -161,6 +168,7 @@ def duplex_policy_reference(
     history: Tensor,
     settings: Tensor,
     keys: Tensor,
+    length_penalty: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     c, traits = lexicon.controls, lexicon.traits
     _, _, step, characters, opened, pending, draws, remembered = state[slots].long().unbind(1)
@@ -177,6 +185,9 @@ def duplex_policy_reference(
     luck = uniform(keys, draws, slots.new_full((1,), len(traits)))[:, 0]  # no token has this index
     boundary = ~asked & ~top.isneginf() & torch.where(settings[slots, 0] > 0, luck < odds, ending == top)
 
+    if length_penalty is not None:
+        score, penalty = logits[:, c.turn_eos].float(), length_penalty[slots]
+        logits[:, c.turn_eos] = torch.where(score > 0, score / penalty, score * penalty)
     shunned = asked * torch.where(first, int(Trait.ENDING), int(Trait.CONTROL)) | int(Trait.BANNED)
     banned = (traits & shunned.to(torch.uint8)[:, None]).bool()
     drawn = sample_reference(logits, slots, settings, keys, draws, history=history, banned=banned, rule=Penalty.DIVIDE)
@@ -239,6 +250,8 @@ def _survey_unit(
     settings_ptr: tl.tensor,
     maxima_ptr: tl.tensor,
     raw_ptr: tl.tensor,
+    length_ptr: tl.tensor | None,
+    TURN_EOS: tl.constexpr,
     CHUNK_EOS: tl.constexpr,
     VOCAB: tl.constexpr,
     HISTORY: tl.constexpr,
@@ -261,6 +274,10 @@ def _survey_unit(
     tl.store(raw + 1, tl.sum(tl.exp(scores - top)))
     tl.store(raw + 2, tl.max(tl.where(token == CHUNK_EOS, scores, -float("inf"))))
 
+    if length_ptr is not None:
+        longer = tl.load(length_ptr + slot)
+        tl.store(logits + token, tl.where(scores > 0, scores / longer, scores * longer), token == TURN_EOS)
+        tl.debug_barrier()  # another thread may penalise that token next
     penalty = tl.load(settings_ptr + slot * 4 + 3)
     penalise_tile(logits, history_ptr + slot * HISTORY, penalty, VOCAB, TILE * GROUP, HISTORY, BLOCK_HISTORY, _DIVIDE)
     step, pending = _enter(state_ptr + slot * _FIELDS, cues_ptr, row)

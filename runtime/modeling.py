@@ -2,7 +2,7 @@
 
 from antiphon.model_defs.base.frame_session import FrameSession
 from antiphon.model_defs.base.model import Model, Setup
-from antiphon.model_defs.base.settings import Range, Settings
+from antiphon.model_defs.base.settings import Options, Range, Settings
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import StageRate, Workload
 from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
@@ -11,6 +11,7 @@ __all__ = [
     "FrameSession",
     "Kind",
     "Model",
+    "Options",
     "Range",
     "SessionCore",
     "SessionPlan",

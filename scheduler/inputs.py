@@ -3,14 +3,17 @@
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from numpy import ndarray
+from numpy import ndarray, uint8
+from numpy.typing import NDArray
 
 from antiphon.scheduler.errors import Closed, QueueFull
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.limits import Limits
 
 MOST_REQUESTS = 10_000  # waiting: even an empty one takes memory
+MOST_PICTURE_ASPECT = 8  # a picture's long side over its short one
 _SPLIT = ". A piece this long never will: split it"
 
 
@@ -19,6 +22,28 @@ class Note:
 
     def __len__(self) -> int:
         return 1
+
+
+class PictureFormat(NamedTuple):
+    """How a model wants its pictures: about `side` squared pixels in their own proportions, in whole patches."""
+
+    side: int
+    patch: int
+
+    def size(self, width: int, height: int) -> tuple[int, int]:
+        """The width and height to which a picture is resized."""
+        ratio = width / height
+        height = int(self.side / math.sqrt(ratio))
+        across, down = (max(1, round(pixels / self.patch)) for pixels in (int(height * ratio), height))
+        return across * self.patch, down * self.patch
+
+
+@dataclass(frozen=True, eq=False)
+class Picture(Note):
+    """A picture for the model, already in its `PictureFormat`."""
+
+    pixels: NDArray[uint8]  # [height, width, 3]
+    lead_samples: int = 0  # of audio that was sent before it, but is still in a resampler and so comes after it
 
 
 Piece = Samples | str | Note  # the end of each piece of text is a segment stop
@@ -48,15 +73,18 @@ class InputQueue:
         self.ended = False
         self.samples = 0
         self.characters = 0
+        self.pictures = 0
         self._limits = limits
 
     def check_open(self) -> None:
         if self.ended:
             raise Closed("the session takes no more input: it has had its sentinel, or has ended")
 
-    def check_room(self, seconds: float = 0.0, characters: int = 0) -> None:
+    def check_room(self, seconds: float = 0.0, characters: int = 0, pictures: int = 0) -> None:
         if len(self.unclaimed) >= MOST_REQUESTS and self.unclaimed[-1].committed:
             raise QueueFull(f"{MOST_REQUESTS:,} requests are already waiting")
+        if self.pictures + pictures > self._limits.input_pictures:
+            raise QueueFull(f"{self.pictures} pictures are already queued (limit: input_pictures)")
         queued, most = self.samples / self.rate, self._limits.input_seconds
         if seconds and queued + seconds > most + 1e-9:
             raise QueueFull(
@@ -110,5 +138,7 @@ class InputQueue:
     def _count(self, piece: Piece, sign: int) -> None:
         if isinstance(piece, ndarray):
             self.samples += sign * len(piece)
+        elif isinstance(piece, Picture):
+            self.pictures += sign
         else:
             self.characters += sign * len(piece)

@@ -34,6 +34,7 @@ class Limits:
     output_bytes: int = 2 * 1024 * 1024
     input_seconds: float = 600.0
     input_characters: int = 100_000
+    input_pictures: int = 64
     lag_seconds: float = 10.0  # how far a live session may fall behind its audio
 
     def __post_init__(self) -> None:

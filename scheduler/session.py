@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.scheduler.events import Audio, Done, Event, Heard, Listened, Reason, ResponseEnd, Samples, Text, ToolCall
-from antiphon.scheduler.inputs import InputQueue, Piece, Request
+from antiphon.scheduler.inputs import InputQueue, PictureFormat, Piece, Request
 from antiphon.scheduler.limits import Limits, Pace
 from antiphon.scheduler.outputs import OutputBuffer
 from antiphon.scheduler.pages import PagePool, PageTable, Prefix
@@ -44,6 +44,7 @@ class SessionPlan:
     live: bool = False
     max_seconds: float | None = None
     prefixes: Mapping[PagePool, Prefix] = field(default_factory=dict)  # each must be read through `SessionCore.prompt`
+    picture_format: PictureFormat | None = None
 
 
 class KeyedLocks(NamedTuple):

@@ -21,6 +21,7 @@ class Schedulable(Protocol):
     max_batch: int
     prefill: bool  # long work, which is given a budget per tick
     urgent: bool  # due at once, whatever its session's deadline
+    background: bool  # it runs only when no live call waits for another stage
     phase: int | None  # its place, from 0, among stages that calls move through as a cohort
     rows_per_token: int
     packed: bool  # its calls' first inputs are joined end to end, so they may differ in length

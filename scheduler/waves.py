@@ -10,14 +10,18 @@ from antiphon.scheduler.limits import Pace
 from antiphon.scheduler.session import Kind
 from antiphon.scheduler.tasks import StageCall
 
-NO_DEADLINE = 1e9  # added to the time of a call that is not live: those run after all live calls, oldest first
+NO_DEADLINE = 1e9  # added to the time of a call that no live caller waits for: those run last, oldest first
 
 _Lane = list[tuple[float, int, StageCall]]  # a heap, by due time and then by arrival
 
 
 def is_live_frame(call: StageCall) -> bool:
-    session = call.task.session
-    return session.live and session.kind is Kind.FRAME and not call.stage.prefill
+    return _is_pressing(call) and call.task.session.kind is Kind.FRAME and not call.stage.prefill
+
+
+def _is_pressing(call: StageCall) -> bool:
+    """Whether a live caller is waiting for this call."""
+    return call.task.session.live and not call.stage.background
 
 
 class Waves:
@@ -56,7 +60,7 @@ class Waves:
             self._overtaken = any(head.stage.phase and head.task.session.live for head in everyone.values())
         if stage.prefill:
             self._owed_since = self._owed_since if self._owed else now
-            self._owed = {key for key, head in heads.items() if head.task.session.live and not head.stage.prefill}
+            self._owed = {key for key, head in heads.items() if _is_pressing(head) and not head.stage.prefill}
         entries = [entry for entry in _pop(lane, stage.max_batch) if entry[2].queued]
         while stage.prefill and len(entries) > 1 and _tokens(entries) > self._prefill_tokens:
             heappush(lane, entries.pop())
@@ -67,7 +71,7 @@ class Waves:
 
     def _due(self, call: StageCall, now: float) -> float:
         session = call.task.session
-        if not session.live:
+        if not _is_pressing(call):
             return now + NO_DEADLINE
         if call.stage.phase is not None:
             return max(now, session.dry_at)

@@ -37,6 +37,9 @@ class FrameSession(ABC):
         """Receives a tool's result, after the audio that the client sent before it. A model with tools overrides it."""
         raise AssertionError("a model without tools is sent no replies")
 
+    async def overhear(self, samples: Samples | None) -> None:  # noqa: B027
+        """Receives each of the caller's frames once it has been answered, and None at each commit."""
+
     async def run(self) -> None:
         """The session's coroutine: answers every frame, until the sentinel."""
         while request := await self._s.request():
@@ -53,6 +56,7 @@ class FrameSession(ABC):
                 await self._frame()
         if len(self._partial):
             await self._frame()
+        await self.overhear(None)
 
     async def _receive(self, request: Request) -> Piece | None:
         s, earliest = self._s, self._s.now + STALL_SECONDS
@@ -77,3 +81,4 @@ class FrameSession(ABC):
             self._begun = True
             await self._s.emit(Text(text))
         await self._s.speak(speech, self._output_rate)
+        await self.overhear(samples)

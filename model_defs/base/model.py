@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, ClassVar
 
@@ -13,17 +13,26 @@ import torch
 
 from antiphon.model_defs.base.frame_session import FRAME_SECONDS
 from antiphon.model_defs.base.memory import Memory
-from antiphon.model_defs.base.settings import Settings
+from antiphon.model_defs.base.settings import Options, Settings
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import StageRate, Workload
+from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Samples
-from antiphon.scheduler.inputs import Note
+from antiphon.scheduler.inputs import Note, PictureFormat
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.pages import PagePool, Prefix
 from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 from antiphon.scheduler.tasks import Work
 
 Sources = str | Mapping[str, str] | None  # of weights: one checkpoint, one for each part, or the default
+
+
+def named_parts(weights: Sources, *names: str) -> dict[str, str]:
+    """The source of each part that was given. A lone source is the first part's."""
+    parts = {names[0]: weights} if isinstance(weights, str) else dict(weights or {})
+    if unknown := parts.keys() - set(names):
+        raise Unsupported(f"this model has no part named {min(unknown)!r}: its parts are {', '.join(names)}")
+    return parts
 
 
 @contextmanager
@@ -59,6 +68,7 @@ class Setup:
     precision: Precision
     limits: Limits
     memory: Memory
+    options: Mapping[str, Any] = field(default_factory=dict)  # checked, for the model's `options_type`
 
     @property
     def device(self) -> torch.device:
@@ -93,6 +103,7 @@ class Model(ABC):
 
     kind: ClassVar[Kind]
     settings_type: ClassVar[type[Settings]] = Settings  # declares the settings that its sessions take
+    options_type: ClassVar[type[Options]] = Options  # declares the options that a runtime takes for it
     input_rate: ClassVar[int] = 16_000
     output_rate: int
     live_per_core: ClassVar[float] = 2  # sets the default of `Limits.live_sessions` on a CPU
@@ -100,6 +111,9 @@ class Model(ABC):
     short_seconds: ClassVar[float] = 30  # otherwise a GPU gets a slot for each call of this length that fits
     clones: ClassVar[bool] = False  # its `voice` may be a recording to imitate
     writes: ClassVar[bool] = True  # an answer comes with its text
+    transcribes: bool = False  # it sends `Heard`
+    sees: ClassVar[bool] = False  # it can be shown pictures, unless its weights or options leave vision out
+    picture_format: PictureFormat | None = None  # if it can, as it was loaded
     revises: ClassVar[bool] = False  # its settings can change in mid-call
     notes: ClassVar[frozenset[type[Note]]] = frozenset()  # the kinds of note that it acts on
     talk_settings: ClassVar[Mapping[str, Any]] = {}  # defaults of `antiphon talk`, for spoken input
@@ -130,13 +144,12 @@ class Model(ABC):
         """
         seed, live = settings.seed, settings.live
         prefixes = {pool: Prefix(key, tokens, live) for pool, (key, tokens) in (kept or {}).items()}
-        return SessionPlan(
-            converse, self.kind, self.input_rate, pages or {}, seed, live, settings.max_seconds, prefixes
-        )
+        seconds, pictures = settings.max_seconds, self.picture_format
+        return SessionPlan(converse, self.kind, self.input_rate, pages or {}, seed, live, seconds, prefixes, pictures)
 
     def workload(self) -> Workload:
-        """A typical call, for `antiphon plan`. By default, every graphed stage but prefill runs once a frame."""
-        recurring = (stage for stage in self.stages if stage.graphed and not stage.prefill)
+        """A typical call, for `antiphon plan`. By default, each graphed stage of a frame runs once in it."""
+        recurring = (stage for stage in self.stages if stage.graphed and not (stage.prefill or stage.background))
         return Workload({stage: StageRate(1 / FRAME_SECONDS) for stage in recurring})
 
     def revise(self, settings: Any) -> Note:
@@ -155,6 +168,11 @@ class Model(ABC):
     @classmethod
     def takes(cls, setting: str) -> bool:
         return setting in cls.settings_type.declared()
+
+    @classmethod
+    def generated_like(cls, weights: Sources, source: str) -> Sources:
+        """Weights from the generated `source`, with whichever optional parts `weights` names."""
+        return source
 
     @classmethod
     def speech_model(cls, weights: Sources) -> tuple[type["Model"], Sources]:

@@ -17,6 +17,13 @@ class TurnDetection:
 
 
 @dataclass(frozen=True)
+class Watch(Note):
+    """How a model that takes its own turns is to watch for the caller's speech from now on, and report it."""
+
+    detection: TurnDetection
+
+
+@dataclass(frozen=True)
 class EndSpeech(Note):
     """The caller has stopped speaking. What was said is transcribed, or forgotten, and not yet answered."""
 

@@ -1,4 +1,4 @@
-"""The settings of a session. Each model declares its own once, with their types, ranges and defaults."""
+"""A session's settings and a runtime's options. Each model declares its own, with types, ranges and defaults."""
 
 import math
 from dataclasses import dataclass
@@ -46,23 +46,27 @@ class Declaration(NamedTuple):
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
-class _AutoDataclass:
+class _Declared:
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True)(cls)
 
+    @classmethod
+    @cache
+    def declared(cls) -> dict[str, Declaration]:
+        """Each field's declaration, by name."""
+        return {name: _declaration(hint) for name, hint in get_type_hints(cls, include_extras=True).items()}
 
-class Settings(_AutoDataclass):
+
+class Options(_Declared):
+    """Choices that are made once, when a model is loaded. A subclass declares them as annotated fields."""
+
+
+class Settings(_Declared):
     """The settings that every model takes. A subclass adds a model's own as annotated fields with defaults."""
 
     seed: Annotated[int, Range(0, 2**63 - 1)] = 0
     live: bool = False
     max_seconds: Annotated[float | None, Range(0, 10**9, above=True)] = None
-
-    @classmethod
-    @cache
-    def declared(cls) -> dict[str, Declaration]:
-        """Each setting's declaration, by name."""
-        return {name: _declaration(hint) for name, hint in get_type_hints(cls, include_extras=True).items()}
 
     @classmethod
     def where_declared(cls, **values: Any) -> Self:

@@ -23,6 +23,7 @@ class Stage(ABC):
     prefill = False  # long work: it spends the tick's budget of tokens
     rows_per_token = 1  # of its first input, in that budget
     urgent = False  # very short work, which is due at once, so that calls reach their next stage together
+    background = False  # it runs only when no live call waits for another stage
     phase: int | None = None  # its place, from 0, among stages that calls move through as a cohort
     packed = False  # first inputs are joined end to end, and `forward` gets their lengths as `counts=`
     max_tokens: int  # in a batch of a packed stage

@@ -23,6 +23,7 @@ class Workload:
     rates: Mapping[Stage, StageRate]  # of the graphed stages that recur
     scripts: Mapping[Stage, Script] = field(default_factory=dict)  # for stages whose outputs steer the coroutine
     full_seconds: float | None = None  # in which a call fills its context, if the model takes `age_seconds`
+    picture_stages: tuple[Stage, ...] = ()  # each runs once for a picture
 
 
 class ScriptedTokens:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from antiphon.model_defs.base.model import Model, Setup, Sources
+from antiphon.model_defs.base.model import Model, Setup, Sources, named_parts
 from antiphon.model_defs.base.notes import Aside, EndSpeech, Said, TurnDetection
 from antiphon.model_defs.base.sampler import Sampling
 from antiphon.model_defs.base.settings import (
@@ -22,17 +22,16 @@ from antiphon.model_defs.base.settings import (
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import Workload
 from antiphon.model_defs.cascade.chat import Chat, Exchange, SessionConfig
-from antiphon.model_defs.cascade.ear import Ear
 from antiphon.model_defs.cascade.listener import Listener, NewSettings
 from antiphon.model_defs.cascade.thinker import Thinker
 from antiphon.model_defs.cascade.workload import workload
+from antiphon.model_defs.hearing.transcriber import Transcriber
+from antiphon.model_defs.hearing.vad import VoiceActivity
 from antiphon.model_defs.loading.checkpoint import GENERATED
-from antiphon.model_defs.networks.vad import VoiceActivity
 from antiphon.model_defs.piper.catalog import HUB_VOICES, Catalog
 from antiphon.model_defs.piper.model import Piper, read_aloud, read_requests
 from antiphon.model_defs.piper.voice import Speaker, Voice
 from antiphon.model_defs.text.phrases import Phrase, Phraser
-from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Reason, Text
 from antiphon.scheduler.pages import pages_for
 from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
@@ -71,6 +70,7 @@ class Cascade(Model):
     settings_type = CascadeSettings
     notes = frozenset({EndSpeech, Said, Aside})
     revises = True
+    transcribes = True
 
     def __init__(self, setup: Setup) -> None:
         parts = cascade_parts(setup.weights)
@@ -78,7 +78,7 @@ class Cascade(Model):
         self.thinker = Thinker(parts["thinker"], setup)
         log.info("loading the ear (%s)", parts["ear"])
         self.vad = VoiceActivity(parts["ear"], setup.memory)
-        self.ear = Ear(parts["ear"], setup)
+        self.ear = Transcriber(parts["ear"], setup)
         self.voices = Catalog(parts["voice"], setup)
         self.output_rate = self.voices.get(None).rate
 
@@ -185,9 +185,7 @@ async def _speak(s: SessionCore, chat: Chat, voice: Voice) -> Reason:
 def cascade_parts(weights: Sources) -> dict[str, str]:
     """The source of each part. A lone checkpoint is the thinker; a folder may hold parts in folders of their names."""
     if not isinstance(weights, str):
-        if unknown := set(weights or ()) - PARTS.keys():
-            raise Unsupported(f"cascade has no part named {min(unknown)!r}: its parts are {', '.join(PARTS)}")
-        return {**PARTS, **(weights or {})}
+        return PARTS | named_parts(weights, *PARTS)
     if weights in GENERATED:
         return dict.fromkeys(PARTS, weights)
     folders = {part: Path(weights) / part for part in PARTS}

@@ -4,10 +4,9 @@ import numpy as np
 
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import Script, ScriptedTokens, StageRate, Workload
-from antiphon.model_defs.cascade.ear import Ear
 from antiphon.model_defs.cascade.thinker import Thinker
-from antiphon.model_defs.networks.vad import BLOCK_FRAMES, FRAME_SAMPLES, VoiceActivity
-from antiphon.model_defs.networks.whisper import RATE
+from antiphon.model_defs.hearing.transcriber import Transcriber
+from antiphon.model_defs.hearing.vad import VoiceActivity
 from antiphon.model_defs.piper.model import voice_workload
 from antiphon.model_defs.piper.voice import Voice
 from antiphon.scheduler.events import Samples
@@ -21,7 +20,7 @@ def _hear_any_sound(slot: int, frames: Samples) -> Samples:
     return np.asarray(frames.any(1), np.float32)
 
 
-def workload(vad: VoiceActivity, ear: Ear, thinker: Thinker, voice: Voice) -> Workload:
+def workload(vad: VoiceActivity, ear: Transcriber, thinker: Thinker, voice: Voice) -> Workload:
     question = [*ear.tokenizer.encode(QUESTION, add_special_tokens=False).ids, ear.end]
     answer = [*thinker.format.tokenizer.encode(ANSWER, add_special_tokens=False).ids, min(thinker.stops)]
     heard, written, speaking = ScriptedTokens(), ScriptedTokens(), voice_workload(voice)
@@ -32,6 +31,6 @@ def workload(vad: VoiceActivity, ear: Ear, thinker: Thinker, voice: Voice) -> Wo
         thinker: lambda slot, *_: written.begin(slot, answer),
         thinker.step: written.step,
     }
-    blocks, tokens = StageRate(RATE / FRAME_SAMPLES / BLOCK_FRAMES[0]), StageRate(TOKENS_PER_SECOND)
+    blocks, tokens = StageRate(vad.live_calls_per_second), StageRate(TOKENS_PER_SECOND)
     rates = {vad: blocks, ear.step: tokens, thinker.step: tokens, **speaking.rates}
     return Workload(rates, {**scripts, **speaking.scripts})

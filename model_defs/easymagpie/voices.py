@@ -1,5 +1,6 @@
 """A checkpoint's voices. Each is the context that an utterance starts from: some rows, and a short text."""
 
+import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from antiphon.scheduler.errors import Unsupported, WeightsError
 
 CONTEXT_TEXT = "[EN]"
 _GENERATED_ROWS = 20
+_LANGUAGE = re.compile(r"[A-Za-z]{2,3}(-[A-Za-z]{2,4})?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,7 @@ class Voices:
     def __init__(self, folder: Path | None, tokenizer: Tokenizer, task: NDArray[np.float32]) -> None:
         self._tokenizer, self._task = tokenizer, task
         self._known: dict[str, Voice] | None = None
+        self._loose_rows: dict[str, Tensor] = {}  # of the .pt voices, which take any language's tag
         self._default = "default"
         if folder:
             self._known = self._registered(folder) if (folder / "contexts.json").is_file() else self._loose(folder)
@@ -48,6 +51,9 @@ class Voices:
         if self._known is None:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             return self._voice(name, torch.randn(_GENERATED_ROWS, self._task.shape[1], generator=generator))
+        speaker, _, language = name.rpartition(":")
+        if speaker in self._loose_rows and _LANGUAGE.fullmatch(language):
+            return self._voice(name, self._loose_rows[speaker], f"[{language.upper()}]")
         if name not in self._known:
             raise Unsupported(f"there is no voice {name!r}: the checkpoint's voices are {', '.join(self._known)}")
         return self._known[name]
@@ -57,9 +63,8 @@ class Voices:
         for path in sorted(folder.glob("[!.]*.pt")):
             with reading(path):
                 saved = load_tensors(path)
-                voices[path.stem] = self._voice(
-                    path.stem, saved["speaker_encoding"] if isinstance(saved, dict) else saved
-                )
+                self._loose_rows[path.stem] = rows = saved["speaker_encoding"] if isinstance(saved, dict) else saved
+                voices[path.stem] = self._voice(path.stem, rows)
         return voices
 
     def _registered(self, folder: Path) -> dict[str, Voice]:
@@ -70,15 +75,15 @@ class Voices:
             for speaker, languages in registry["voice_contexts"].items():
                 for language, key in languages.items():
                     context, name = registry["contexts"][key], f"{speaker}:{language}"
-                    voice = self._voice(name, tensors[context["tensor_key"]](), context["context_text"])
+                    voice = self._voice(name, tensors[context["tensor_key"]](), context["context_text"], marked=False)
                     voices |= {speaker: voices.get(speaker, voice), name: voice}
             self._default = registry["default_speaker_id"]
         return voices
 
-    def _voice(self, name: str, rows: Tensor, text: str | None = None) -> Voice:
+    def _voice(self, name: str, rows: Tensor, text: str | None = None, marked: bool = True) -> Voice:
         if rows.shape[1:] != self._task.shape[1:] or not rows.isfinite().all():
             raise WeightsError(f"the voice {name} must be finite rows of {self._task.shape[1]}, not {list(rows.shape)}")
         # Each layout is tokenised as its own server does: only NVIDIA's lets the tokenizer add its marks.
-        tokens = self._tokenizer.encode(text or CONTEXT_TEXT, add_special_tokens=text is None).ids
+        tokens = self._tokenizer.encode(text or CONTEXT_TEXT, add_special_tokens=marked).ids
         tokens = [EMBEDDING] * (len(self._task) + len(rows)) + tokens
         return Voice(name, np.array(tokens)[:, None], np.concatenate([self._task, rows.detach().float().numpy()]))

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from antiphon.kernels.linear import Linear
 from antiphon.model_defs.base.model import Precision
-from antiphon.model_defs.loading.checkpoint import Checkpoint, is_pointer, reading
+from antiphon.model_defs.loading.checkpoint import Checkpoint, is_pointer, read_json, reading
 from antiphon.scheduler.errors import WeightsError
 
 Loaders = Mapping[str, Callable[[], Tensor]]
@@ -42,6 +42,12 @@ class Weights:
         part = copy.copy(self)
         part._prefix = f"{self._prefix}{name}."
         return part
+
+    def in_precision(self, precision: Precision) -> Self:
+        """The same tensors, handed out in another precision."""
+        other = copy.copy(self)
+        other.precision = precision
+        return other
 
     def get(self, name: str, *shape: int) -> Tensor:
         return self.stored(name, *shape).to(self.device, self.precision.dtype)
@@ -150,11 +156,10 @@ def state_dict_loaders(path: Path, data: bytes | None = None) -> Loaders:
 
 
 def checkpoint_loaders(checkpoint: Checkpoint) -> Loaders:
-    if whole := checkpoint.find("model.safetensors"):
-        return safetensors_loaders(whole)
-    if not checkpoint.find("model.safetensors.index.json"):
-        raise WeightsError(f"{checkpoint.source} has no model.safetensors, whole or in shards")
-    shards = sorted(set(checkpoint.json("model.safetensors.index.json")["weight_map"].values()))
+    path = checkpoint.file("model.safetensors", "model.safetensors.index.json")
+    if path.suffix != ".json":
+        return safetensors_loaders(path)
+    shards = sorted(set(read_json(path)["weight_map"].values()))
     return safetensors_loaders(*(checkpoint.file(Path(shard).name) for shard in shards))
 
 

@@ -3,10 +3,12 @@
 import numpy as np
 
 from antiphon.kernels.duplex_policy import Cue
+from antiphon.model_defs.hearing.monitor import Monitor
 from antiphon.model_defs.minicpm_o.context import Context
 from antiphon.model_defs.minicpm_o.ear import UNIT_SAMPLES
 from antiphon.model_defs.minicpm_o.feed import Feed, Mark, Second
 from antiphon.model_defs.minicpm_o.reply import Reply, SpeechStages
+from antiphon.model_defs.minicpm_o.settings import MiniCpmSettings
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
 from antiphon.scheduler.events import Listened, Reason
 from antiphon.scheduler.inputs import Request
@@ -32,18 +34,21 @@ class Call:
         vocabulary: Vocabulary,
         speech: SpeechStages | None,
         cap: int | None,
+        monitor: Monitor | None,
+        settings: MiniCpmSettings,
     ) -> None:
         self._s, self._context, self._feed = s, context, feed
         self._vocabulary, self._speech, self._cap = vocabulary, speech, cap
         self._feeding = s.spawn(feed.run())
         self._cues = Cue(0)  # for the next unit
-        self._forced = 0  # units that are still to be listened through
+        self._monitor, self._settings = monitor, settings  # if not live, the monitor hears each unit in its turn
+        self._forced = settings.listen_first  # units that are still to be listened through
+        self._yielding = False  # to a caller who has interrupted, and is still speaking
         self._spoken_to = False  # since its last turn began
         self._answered: Request | None = None  # the latest to have had a response before its commit
 
-    async def run(self, listen_first: int, report_listening: bool, age_units: int) -> None:
-        feed, self._forced, self._reports = self._feed, listen_first, report_listening
-        await self._context.open(age_units)
+    async def run(self) -> None:
+        feed = self._feed
         while await self._input():
             if feed.marks:
                 await self._answer(feed.marks[0])
@@ -51,6 +56,8 @@ class Call:
             elif feed.second:
                 (request, second), feed.second = feed.second, None
                 await self._hear(second, request)
+        if self._monitor:
+            await self._monitor.finish()
 
     async def _input(self) -> bool:
         """Waits for a mark or a second. False when there will be no more."""
@@ -70,6 +77,10 @@ class Call:
         if (tail := mark.tail) is not None:
             mark.tail = None
             await self._hear(tail, request)
+        if self._monitor and not s.live:
+            await self._monitor.end_speech()
+        self._context.show(mark.pictures)
+        self._spoken_to |= bool(mark.pictures)
         if mark.text:
             if Cue.LISTEN in self._cues:  # a cancelled turn is closed before anything is written after it
                 await self._context.unit(_SILENCE.samples, self._cues)
@@ -134,24 +145,35 @@ class Call:
         """Runs a unit outside any turn. Returns its tokens if they open one, and none if it listens."""
         if request.cancelled:
             self._interrupt()
-        forced = bool(self._forced) or second.hushed or Cue.LISTEN in self._cues
+        self._yielding &= self._feed.caller_speaking
+        forced = bool(self._forced) or second.hushed or self._yielding or Cue.LISTEN in self._cues
+        barge_ins = self._feed.barge_ins
         tokens = await self._unit(second)
         opens = set(tokens) - {self._vocabulary.controls.turn_eos}
-        if self._reports and not opens:
+        if opens and self._feed.barge_ins != barge_ins:  # the caller began to speak while the turn was being opened
+            self._interrupt()
+            return []
+        if self._settings.report_listening and not opens:
             await self._s.emit(Listened(forced))
         return tokens if opens and not request.cancelled else []
 
     async def _unit(self, second: Second) -> list[int]:
         cues, self._cues = self._cues, Cue(0)
-        if np.sqrt(np.mean(np.square(second.samples))) >= SPEECH_RMS:
+        if self._monitor and not self._s.live:
+            await self._monitor.hear(second.samples)
+        self._context.show(second.pictures)
+        if not self._settings.silence_gate:
+            cues |= Cue.SPEECH
+        if second.pictures or np.sqrt(np.mean(np.square(second.samples))) >= SPEECH_RMS:
             cues, self._spoken_to = cues | Cue.SPEECH, True
-        if self._forced or second.hushed:
+        if self._forced or second.hushed or self._yielding:
             cues, self._forced = cues | Cue.LISTEN, max(0, self._forced - 1)
         return await self._context.unit(second.samples, cues)
 
     def _interrupt(self) -> None:
         """Makes the next unit listen, which ends any open turn, and leaves all that came before unanswered."""
         self._cues, self._spoken_to, self._context.answering = Cue.LISTEN | Cue.FORGET, False, False
+        self._yielding = self._feed.caller_speaking and bool(self._feed.barge_ins)
 
 
 async def _say_nothing() -> Reason:

@@ -1,4 +1,4 @@
-"""The thinker's stages: read a prompt, begin a unit, go on with it, and slide the window."""
+"""The thinker's stages: read a prompt or a picture, begin a unit, go on with it, and slide the window."""
 
 from typing import Any
 
@@ -26,7 +26,15 @@ class Thinker(Stage):
     name = "thinker.unit"
     graphed = True
 
-    def __init__(self, c: LlamaConfig, weights: Weights, vocabulary: Vocabulary, heard: Tensor, setup: Setup) -> None:
+    def __init__(
+        self,
+        c: LlamaConfig,
+        weights: Weights,
+        vocabulary: Vocabulary,
+        heard: Tensor,
+        setup: Setup,
+        seen: Tensor | None = None,
+    ) -> None:
         memory, dtype = setup.memory, setup.precision.dtype
         self.vocabulary = vocabulary
         self.width = c.width
@@ -40,7 +48,10 @@ class Thinker(Stage):
         self._state = memory.slot_state(len(Field), dtype=torch.int32)
         self._history = memory.slot_state(PENALTY_WINDOW, dtype=torch.int32, fill=-1)
         self._settings = memory.slot_state(len(Sampling._fields))
+        self._length_penalty = memory.slot_state(fill=1)
         self._heard, self._memory = heard, memory
+        self._seen = None if seen is None else seen.flatten(1, 2)
+        self.look = None if seen is None else Look(self, seen.shape[2])
         self.read = Prefill(
             "thinker", self.llama, lambda tokens: self.embed(tokens[:, 0]), 1, setup.limits.prefill_tokens
         )
@@ -50,15 +61,23 @@ class Thinker(Stage):
     def embed(self, tokens: Tensor) -> Tensor:
         return self._embedding[tokens].to(self.hidden.dtype)
 
+    def embed_with_pictures(self, slots: Tensor, tokens: Tensor) -> Tensor:
+        """Embeds [B, N]. A negative token, ~n, stands for row n of the embeddings of the slot's pictures."""
+        if self._seen is None:
+            return self.embed(tokens)
+        rows = self._seen[slots[:, None], (~tokens).clamp_min(0)]
+        return torch.where(tokens[..., None] < 0, rows, self.embed(tokens.clamp_min(0)))
+
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros(HEAD_TOKENS, np.int64), 20, int(Cue.TEXT), np.array(EVERY_RULE, np.float32))]
+        return [(np.zeros(HEAD_TOKENS, np.int64), 20, int(Cue.TEXT), np.array([*EVERY_RULE, 1.1], np.float32))]
 
     def forward(
         self, slots: Tensor, head: Tensor, kept: Tensor, cues: Tensor, settings: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """`settings` are those of `Sampling`, and then the length penalty."""
         self.kv.lengths[slots] = kept
-        self._settings[slots] = settings
-        x = torch.cat([self.embed(head), self._heard[slots]], 1)
+        self._settings[slots], self._length_penalty[slots] = settings[:, :-1], settings[:, -1]
+        x = torch.cat([self.embed_with_pictures(slots, head), self._heard[slots]], 1)
         hidden = self.llama(x.flatten(0, 1), self.kv.append(slots, (x.shape[1],) * len(slots)))
         return self._choose(slots, hidden.view(x.shape)[:, -1].contiguous(), cues)
 
@@ -70,7 +89,36 @@ class Thinker(Stage):
 
     def _choose(self, slots: Tensor, hidden: Tensor, cues: Tensor | None) -> tuple[Tensor, Tensor]:
         keys, lexicon = stream_keys(self._memory, slots, "thinker"), self.vocabulary.lexicon
-        return duplex_policy(self.head(hidden), slots, cues, lexicon, self._state, self._history, self._settings, keys)
+        state = self._state, self._history, self._settings
+        return duplex_policy(self.head(hidden), slots, cues, lexicon, *state, keys, self._length_penalty)
+
+
+class Look(Stage):
+    """Reads as many positions as one picture takes, in the middle of a unit's head."""
+
+    name = "thinker.picture"
+    graphed = True
+    max_batch = 32
+
+    def __init__(self, thinker: Thinker, embeddings: int) -> None:
+        self.tokens = embeddings + 2
+        self._thinker, self._embeddings = thinker, embeddings
+        self._marks = thinker.vocabulary.picture_marks()
+
+    def spell(self, index: int) -> list[int]:
+        """The tokens that stand for a unit's `index`th picture."""
+        rows = range(index * self._embeddings, (index + 1) * self._embeddings)
+        return [self._marks[0], *(~row for row in rows), self._marks[1]]
+
+    def examples(self) -> list[tuple[Any, ...]]:
+        return [(np.array(self.spell(0), np.int64), 20)]
+
+    def forward(self, slots: Tensor, tokens: Tensor, kept: Tensor) -> Tensor:
+        thinker = self._thinker
+        thinker.kv.lengths[slots] = kept
+        x = thinker.embed_with_pictures(slots, tokens).flatten(0, 1)
+        thinker.llama(x, thinker.kv.append(slots, (self.tokens,) * len(slots)))
+        return slots
 
 
 class _Slide(Stage):

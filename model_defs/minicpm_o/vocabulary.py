@@ -15,6 +15,7 @@ from antiphon.scheduler.errors import WeightsError
 
 _MARKS = ("im_start", "im_end", "audio_start", "audio_end", "tts_pad", *Controls._fields)
 _SPECIALS = ("<unit>", "</unit>", *(f"<|{name}|>" for name in _MARKS))
+_PICTURE_MARKS = "<image>", "</image>"
 
 # A byte-level vocabulary spells each byte as a character: itself if printable, else the next one from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -55,9 +56,16 @@ class Vocabulary:
 
     @classmethod
     def generated(cls, size: int, device: torch.device, unit_tokens: int = UNIT_TOKENS) -> Self:
-        vocabulary = cls(byte_tokenizer(_SPECIALS), [], size, device)
+        vocabulary = cls(byte_tokenizer([*_SPECIALS, *_PICTURE_MARKS]), [], size, device)
         vocabulary.lexicon = replace(vocabulary.lexicon, unit_tokens=unit_tokens)
         return vocabulary
+
+    def picture_marks(self) -> tuple[int, int]:
+        """The tokens before and after a picture's embeddings."""
+        before, after = map(self.tokenizer.token_to_id, _PICTURE_MARKS)
+        if before is None or after is None:
+            raise WeightsError(f"the tokenizer lacks {' or '.join(_PICTURE_MARKS)}")
+        return before, after
 
     def is_text(self, token: int) -> bool:
         return not self._traits[token] & int(Trait.CONTROL)

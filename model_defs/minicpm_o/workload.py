@@ -13,17 +13,21 @@ from antiphon.model_defs.codecs.token2wav.codec import Token2wav
 from antiphon.model_defs.codecs.token2wav.config import FRAMES_PER_CODE, LOOKAHEAD_CODES, MELS
 from antiphon.model_defs.codecs.token2wav.excitation import FRAME_SAMPLES
 from antiphon.model_defs.codecs.token2wav.hift import OVERLAP_FRAMES
+from antiphon.model_defs.hearing.vad import VoiceActivity
 from antiphon.model_defs.minicpm_o.config import SPOKEN_UNIT_TOKENS
 from antiphon.model_defs.minicpm_o.context import LEAST_WINDOW, LONGEST_UNIT
 from antiphon.model_defs.minicpm_o.ear import Ear
 from antiphon.model_defs.minicpm_o.talker import UNIT_CODES, Talker
 from antiphon.model_defs.minicpm_o.thinker import Thinker
+from antiphon.model_defs.minicpm_o.vision import Vision
 
 ANSWER_UNITS = 4, 12
 PROMPT_TOKENS = 512  # room for the instructions, the voice and the questions
 
 
-def workload(ear: Ear, thinker: Thinker, talker: Talker, codec: Token2wav) -> Workload:
+def workload(
+    vad: VoiceActivity, ear: Ear, vision: Vision | None, thinker: Thinker, talker: Talker, codec: Token2wav
+) -> Workload:
     c, word = thinker.vocabulary.controls, thinker.vocabulary.tokenizer.token_to_id("a")
     dice, units_left, thoughts, codes = random.Random(0), Counter[int](), ScriptedTokens(), ScriptedTokens()
 
@@ -47,7 +51,8 @@ def workload(ear: Ear, thinker: Thinker, talker: Talker, codec: Token2wav) -> Wo
     rates = {ear: 1, thinker: 1, thinker.step: SPOKEN_UNIT_TOKENS - 1, talker: 1, talker.step: UNIT_CODES}
     rates |= {codec.flow: 1, codec.vocoder: 1}
     full_seconds = (thinker.context_tokens - PROMPT_TOKENS - LEAST_WINDOW) // LONGEST_UNIT
-    return Workload({stage: StageRate(rate) for stage, rate in rates.items()}, scripts, full_seconds)
+    always = {vad: StageRate(vad.live_calls_per_second)} | {stage: StageRate(rate) for stage, rate in rates.items()}
+    return Workload(always, scripts, full_seconds, (vision, thinker.look) if vision and thinker.look else ())
 
 
 def _flow(slot: int, codes: NDArray[np.int64], known: int, final: bool) -> tuple[NDArray[np.float32], int]:

@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.model_defs.base.frame_session import FrameSession
 from antiphon.model_defs.base.prefill import Prefill
 from antiphon.model_defs.codecs.mimi.codec import FRAME_SAMPLES, RATE
+from antiphon.model_defs.hearing.monitor import Hearing
+from antiphon.model_defs.hearing.transcribed_frames import TranscribedFrames
 from antiphon.model_defs.moshi.prompt import FREE
 from antiphon.model_defs.moshi.tick import Tick
 from antiphon.scheduler.events import Samples
@@ -32,13 +33,19 @@ class SessionConfig:
     age_frames: int
 
 
-class Call(FrameSession):
+class Call(TranscribedFrames):
     """A session of Moshi or PersonaPlex."""
 
     def __init__(
-        self, s: SessionCore, prefill: Prefill, tick: Tick, decode: Callable[[int], str], config: SessionConfig
+        self,
+        s: SessionCore,
+        prefill: Prefill,
+        tick: Tick,
+        decode: Callable[[int], str],
+        config: SessionConfig,
+        hearing: Hearing | None,
     ) -> None:
-        super().__init__(s, RATE)
+        super().__init__(s, RATE, hearing)
         self._prefill, self._tick, self._decode, self._config = prefill, tick, decode, config
         self._pages = s.pages[tick.temporal.llama.kv.pool]
         self._position = self._kept = len(config.rows) - 2

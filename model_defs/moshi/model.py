@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from antiphon.model_defs.base.frame_session import FRAME_SECONDS
-from antiphon.model_defs.base.model import Clip, Model, Setup
+from antiphon.model_defs.base.model import Clip, Model, Setup, Sources, named_parts
 from antiphon.model_defs.base.prefill import Prefill
 from antiphon.model_defs.base.sampler import Sampling
 from antiphon.model_defs.base.settings import (
@@ -24,6 +24,7 @@ from antiphon.model_defs.base.settings import (
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import Workload
 from antiphon.model_defs.codecs.mimi.codec import RATE, Mimi
+from antiphon.model_defs.hearing.monitor import Hearing, generated_with_ear
 from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
 from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
 from antiphon.model_defs.moshi.call import Call, SessionConfig
@@ -33,7 +34,7 @@ from antiphon.model_defs.moshi.pieces import Pieces
 from antiphon.model_defs.moshi.prompt import bare_rows, prompt_rows
 from antiphon.model_defs.moshi.tick import Tick
 from antiphon.model_defs.moshi.voices import Voices
-from antiphon.scheduler.errors import ContextFull, Unsupported, WeightsError
+from antiphon.scheduler.errors import ContextFull, WeightsError
 from antiphon.scheduler.pages import PAGE_TOKENS, pages_for
 from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
@@ -70,9 +71,8 @@ class Moshi(Model):
     hidden_keys: ClassVar[int] = 0  # of a full window
 
     def __init__(self, setup: Setup) -> None:
-        source = setup.weights or self.hub
-        if not isinstance(source, str):
-            raise Unsupported("this model is one checkpoint, and has no parts to name: give a hub id or a folder")
+        parts = named_parts(setup.weights, "model", "ear")
+        source = parts.get("model", self.hub)
         self.checkpoint = None if source in GENERATED else Checkpoint(source)
         self.pieces = Pieces(self.checkpoint)
         log.info("loading Mimi (%s)", source)
@@ -94,10 +94,17 @@ class Moshi(Model):
         for step in range(CODEBOOKS, self.config.stored_steps):
             spare += [f"depformer_in.{step}.*", f"linears.{step}.*", f"depformer.layers.*.gating.{step}.*"]
         weights.finish(*spare)
+        self.hearing = Hearing(source, parts["ear"], setup) if "ear" in parts else None
+        if self.hearing:
+            self.transcribes = self.hearing.vad.background = True
+
+    @classmethod
+    def generated_like(cls, weights: Sources, source: str) -> Sources:
+        return generated_with_ear(weights, source)
 
     @property
     def stages(self) -> list[Stage]:
-        return [self.tick]
+        return [*(self.hearing.stages if self.hearing else ()), self.tick]
 
     def plan(self, settings: MoshiSettings) -> SessionPlan:
         rows, embeddings, key, pinned = self._prompt(settings)
@@ -115,7 +122,8 @@ class Moshi(Model):
         config = SessionConfig(rows, embeddings, key, self.window, pinned, sampling, age)
         stays = key is not None and (pinned or pages < self.kv.session_pages)  # or the window drops it
         kept = {self.kv.pool: (key, len(rows) - 2)} if stays else None
-        return self.session_plan(settings, partial(self._converse, config), {self.kv.pool: pages}, kept)
+        reserved = {self.kv.pool: pages, **(self.hearing.pages if self.hearing else {})}
+        return self.session_plan(settings, partial(self._converse, config), reserved, kept)
 
     def workload(self) -> Workload:
         return replace(super().workload(), full_seconds=round(self.window * FRAME_SECONDS))
@@ -124,7 +132,7 @@ class Moshi(Model):
         return bare_rows(self.config.temporal.vocabulary - 1), np.zeros((0, 0), np.float32), None, False
 
     async def _converse(self, config: SessionConfig, s: SessionCore) -> None:
-        await Call(s, self.prefill, self.tick, self.pieces.decoder(), config).run()
+        await Call(s, self.prefill, self.tick, self.pieces.decoder(), config, self.hearing).run()
 
 
 class PersonaPlex(Moshi):
@@ -139,7 +147,7 @@ class PersonaPlex(Moshi):
 
     @property
     def stages(self) -> list[Stage]:
-        return [self.prefill, self.tick]
+        return [self.prefill, *super().stages]
 
     @property
     def voice_names(self) -> list[str]:

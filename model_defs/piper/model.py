@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from antiphon.model_defs.base.model import Model, Setup
+from antiphon.model_defs.base.model import Model, Setup, named_parts
 from antiphon.model_defs.base.settings import (
     Settings,
 )
@@ -14,7 +14,6 @@ from antiphon.model_defs.base.workload import StageRate, Workload
 from antiphon.model_defs.piper.catalog import HUB_VOICES, Catalog
 from antiphon.model_defs.piper.voice import Speaker, Voice
 from antiphon.model_defs.text.phrases import Phrase, Phraser
-from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.inputs import Piece
 from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
@@ -34,10 +33,7 @@ class Piper(Model):
     live_per_core = 4
 
     def __init__(self, setup: Setup) -> None:
-        parts = {"voice": setup.weights} if isinstance(setup.weights, str) else setup.weights or {}
-        if unknown := parts.keys() - {"voice"}:
-            raise Unsupported(f"piper has no part named {min(unknown)!r}: its one part is voice")
-        self.voices = Catalog(parts.get("voice", HUB_VOICES), setup)
+        self.voices = Catalog(named_parts(setup.weights, "voice").get("voice", HUB_VOICES), setup)
         self.output_rate = self.voices.get(None).rate
 
     @property

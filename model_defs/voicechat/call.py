@@ -13,9 +13,11 @@ from antiphon.model_defs.base.frame_session import FrameSession
 from antiphon.model_defs.base.prefill import Prefill
 from antiphon.model_defs.text.tokenizer import stream_decoder
 from antiphon.model_defs.voicechat.talker import PROMPT_ROWS
+from antiphon.model_defs.voicechat.thinker import FREE
 from antiphon.model_defs.voicechat.tick import Tick
 from antiphon.model_defs.voicechat.tools import ToolChannel
-from antiphon.scheduler.events import Samples
+from antiphon.model_defs.voicechat.turn_guards import PAUSE_FRAMES, TurnGuards
+from antiphon.scheduler.events import Heard, Samples
 from antiphon.scheduler.session import SessionCore
 
 MOST_CALL_TOKENS = 750  # a minute of them, with PAD: a call that is still open then is dropped
@@ -44,13 +46,16 @@ class Parts:
 class Call(FrameSession):
     """A session of VoiceChat."""
 
-    def __init__(self, s: SessionCore, parts: Parts, prompt: tuple[int, ...], tools: set[str], age_frames: int) -> None:
+    def __init__(
+        self, s: SessionCore, parts: Parts, prompt: tuple[int, ...], tools: set[str], guarded: bool, age_frames: int
+    ) -> None:
         super().__init__(s, parts.tick.codec.rate)
         self._parts, self._prompt = parts, prompt
         self._decode, self._tools = stream_decoder(parts.tokenizer), ToolChannel(tools) if tools else None
         self._last = np.full(2, parts.marks.pad, np.int64)
         self._frames = age_frames
-        self._speaking = False
+        self._turns, self._guarded = TurnGuards(), guarded
+        self._heard: list[str] = []  # pieces of the caller's words, since the last `Heard`
         self._span: list[int] | None = None  # the tool call that is being written
         self._forced: deque[int] = deque()
 
@@ -69,26 +74,40 @@ class Call(FrameSession):
     @property
     def busy(self) -> bool:
         """Whether a turn or a tool call is under way. A turn's text comes early, and its EOS where its speech ends."""
-        return self._speaking or bool(self._forced) or self._span is not None
+        return self._turns.speaking or self._in_tool_call
+
+    @property
+    def _in_tool_call(self) -> bool:
+        return bool(self._forced) or self._span is not None
 
     async def answer(self, samples: Samples) -> tuple[Samples, str]:
         s, tick, position = self._s, self._parts.tick, len(self._prompt) + self._frames
         s.pages[tick.thinker.backbone.kv.pool].grow(position + 1)
         s.pages[tick.talker.kv.pool].grow(PROMPT_ROWS + self._frames + 1)
+        # In a tool call or its reply the text channel is silent, or the model may read the JSON aloud.
+        forced = self._parts.marks.pad if self._in_tool_call else self._turns.next_token if self._guarded else FREE
         if self._forced and self._span is None:  # a reply waits for the end of a call that is being written
             self._last[1] = self._forced.popleft()
-        speech, self._last = await s.call(tick, samples, self._last, position, self._frames)
-        self._frames += 1
-        text, function = self._last.tolist()
+        speech, tokens = await s.call(tick, samples, self._last, forced, position, self._frames)
+        self._frames, self._last = self._frames + 1, tokens[:2]
+        text, function, *transcript = tokens.tolist()
+        words = [tick.transcript.pieces[t] for t in transcript if t != tick.transcript.blank] if tick.transcript else []
+        self._heard += words
+        self._turns.follow(text, bool(words))
         if self._tools and (
             self._span is not None or not self._forced
         ):  # under a reply, the head's own tokens are not calls
             await self._follow_call(self._tools, function)
         marks = self._parts.marks
-        self._speaking = text == marks.bos or (self._speaking and text != marks.eos)
         if text in marks:
             return speech, " " if text == marks.bos else ""
         return speech, self._decode(text)
+
+    async def overhear(self, samples: Samples | None) -> None:
+        if self._heard and (samples is None or self._turns.quiet >= PAUSE_FRAMES):
+            pieces, self._heard = self._heard, []
+            if words := "".join(piece for piece in pieces if piece != "<unk>").replace("\u2581", " ").strip():
+                await self._s.emit(Heard(words))
 
     async def _follow_call(self, tools: ToolChannel, token: int) -> None:
         marks, span = self._parts.marks, self._span

@@ -8,7 +8,7 @@ from antiphon.scheduler.errors import Unsupported
 
 Json = dict[str, Any]
 
-EOS, PAD = 2, 12  # of the text channel
+BOS, EOS, PAD = 1, 2, 12  # of the text channel
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,27 @@ class PerceptionConfig:
             past_frames=past,
             taps=encoder["conv_kernel_size"],
         )
+
+
+@dataclass(frozen=True)
+class TranscriptConfig:
+    """The sizes of the RNN-T head, and its pieces of text. Blank is the token after the last piece."""
+
+    pieces: tuple[str, ...]
+    width: int = 640
+    layers: int = 2
+    joint_width: int = 640
+
+    @classmethod
+    def from_json(cls, config: Json) -> Self | None:
+        """None if the config describes no such head."""
+        if not (head := config.get("_rnnt_merge_info")):
+            return None
+        decoder, joint, part = head["decoder_config"], head["joint_config"], "transcript head"
+        require(part, decoder, blank_as_pad=True, normalization_mode=None)
+        require(part, joint["jointnet"], activation="relu")
+        predictor, pieces = decoder["prednet"], tuple(joint["vocabulary"])
+        return cls(pieces, predictor["pred_hidden"], predictor["pred_rnn_layers"], joint["jointnet"]["joint_hidden"])
 
 
 @dataclass(frozen=True)
@@ -145,6 +166,9 @@ RELEASED_PERCEPTION = PerceptionConfig(
 TINY_PERCEPTION = PerceptionConfig(
     mels=16, channels=8, width=32, mlp_width=64, layers=2, heads=2, past_frames=5, taps=3
 )
+
+RELEASED_TRANSCRIPT = TranscriptConfig(tuple(f"\u2581{number}" for number in range(1024)))  # not the real pieces
+TINY_TRANSCRIPT = TranscriptConfig(("\u2581a", "b"), width=8, joint_width=8)
 
 RELEASED_TALKER = TalkerConfig(
     backbone=GemmaConfig(width=1152, mlp_width=4608, layers=28, heads=16, head_dim=72),

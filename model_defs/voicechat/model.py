@@ -11,11 +11,12 @@ from typing import ClassVar, NamedTuple
 from tokenizers import Tokenizer
 
 from antiphon.model_defs.base.frame_session import FRAME_SECONDS
-from antiphon.model_defs.base.model import Model, Setup
+from antiphon.model_defs.base.model import Model, Precision, Setup, named_parts
 from antiphon.model_defs.base.prefill import Prefill
 from antiphon.model_defs.base.settings import (
     AgeSeconds,
     Json,
+    Options,
     Settings,
 )
 from antiphon.model_defs.base.stage import Stage
@@ -27,14 +28,15 @@ from antiphon.model_defs.voicechat import codec, config, perception, talker, thi
 from antiphon.model_defs.voicechat.call import VOICE_KEY, Call, Marks, Parts
 from antiphon.model_defs.voicechat.tick import Tick
 from antiphon.model_defs.voicechat.tools import parse_tools, with_tools
-from antiphon.scheduler.errors import ContextFull, Unsupported, WeightsError
+from antiphon.model_defs.voicechat.transcript import TranscriptHead
+from antiphon.scheduler.errors import ContextFull, WeightsError
 from antiphon.scheduler.pages import pages_for
 from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
 HUB = "nvidia/NVIDIA-NemotronLabs-VoiceChat-11B"
 INSTRUCTIONS = "You are NVIDIA Voice Chat, an AI voice assistant. Speak as in conversation, and do not repeat yourself."
 CONTEXT_TOKENS = 8192
-UNUSED = ("stt_model.rnnt_*", *talker.UNUSED, *codec.UNUSED)  # RNN-T transcribes the user
+UNUSED = (*talker.UNUSED, *codec.UNUSED)
 
 _MARKS = ("<s>", "</s>", "<SPECIAL_12>", "<SPECIAL_20>", "<SPECIAL_21>")
 _SPARE_TOKENS = 192  # of a typical call's context, for its prompt
@@ -47,40 +49,65 @@ class Sizes(NamedTuple):
     thinker: thinker.ThinkerConfig
     talker: config.TalkerConfig
     codec: codec.CodecConfig
+    transcript: config.TranscriptConfig | None
 
 
-RELEASED = Sizes(config.RELEASED_PERCEPTION, thinker.RELEASED_THINKER, config.RELEASED_TALKER, codec.RELEASED_CODEC)
-TINY = Sizes(config.TINY_PERCEPTION, thinker.TINY_THINKER, config.TINY_TALKER, codec.TINY_CODEC)
+RELEASED = Sizes(
+    config.RELEASED_PERCEPTION,
+    thinker.RELEASED_THINKER,
+    config.RELEASED_TALKER,
+    codec.RELEASED_CODEC,
+    config.RELEASED_TRANSCRIPT,
+)
+TINY = Sizes(config.TINY_PERCEPTION, thinker.TINY_THINKER, config.TINY_TALKER, codec.TINY_CODEC, config.TINY_TRANSCRIPT)
+
+
+class VoiceChatOptions(Options):
+    float32_talker: bool = False  # as NVIDIA runs it, whatever the precision of the rest
 
 
 class VoiceChatSettings(Settings):
     instructions: str = INSTRUCTIONS
     tools: Json | None = None
+    turn_guards: bool = True  # rules open and close the turns that the model fails to
     age_seconds: AgeSeconds = 0.0
 
 
 class VoiceChat(Model):
     kind = Kind.FRAME
     settings_type = VoiceChatSettings
+    options_type = VoiceChatOptions
     sessions: ClassVar[Mapping[str, int]] = {"cpu": 4, "cuda": 32}
     short_seconds = 180  # a slot is as large as 80 s of fp8 pages, so slots for shorter calls would crowd out long ones
 
     def __init__(self, setup: Setup) -> None:
         source, sizes, tokenizer, loaders = _open(setup.weights)
         ids = [tokenizer.token_to_id(mark) for mark in _MARKS]
-        if None in ids or ids[1:3] != [config.EOS, config.PAD] or tokenizer.get_vocab_size() > sizes.thinker.vocabulary:
+        if (
+            None in ids
+            or ids[:3] != [config.BOS, config.EOS, config.PAD]
+            or tokenizer.get_vocab_size() > sizes.thinker.vocabulary
+        ):
             raise WeightsError(f"the tokenizer is not this model's: it has {', '.join(_MARKS)} at {ids}")
         marks, self._context = Marks(*ids), setup.limits.context_tokens or CONTEXT_TOKENS
         log.info("loading voicechat (%s)", source)
         weights, memory = Weights(source, loaders, setup.device, setup.precision), setup.memory
         width = sizes.thinker.backbone.width
+        spoken = (
+            weights.in_precision(Precision.FLOAT32) if VoiceChatOptions(**setup.options).float32_talker else weights
+        )
+        head = None
+        if sizes.transcript:
+            head = TranscriptHead(sizes.transcript, sizes.perception.width, weights / "stt_model", memory)
+        self.transcribes, self._trained = bool(head), bool(loaders)
         tick = Tick(
             perception.Perception(sizes.perception, weights / "stt_model.perception", memory, width),
+            head,
             thinker.Thinker(sizes.thinker, weights / "stt_model", setup, self._context, marks.pad),
-            talker.Talker(sizes.talker, weights / "tts_model", tokenizer, setup, self._context),
+            talker.Talker(sizes.talker, spoken / "tts_model", tokenizer, setup, self._context),
             codec.Codec(sizes.codec, weights / "tts_model.audio_codec", memory),
         )
-        weights.finish(*UNUSED)
+        weights.finish(*UNUSED, *([] if head else ["stt_model.rnnt_*"]))
         prefill = Prefill("thinker", tick.thinker.backbone, tick.thinker.embed_prompt, 1, setup.limits.prefill_tokens)
         self.parts = Parts(prefill, tick, tokenizer, plain_tokenizer(tokenizer), marks)
         self.output_rate = tick.codec.rate
@@ -107,20 +134,21 @@ class VoiceChat(Model):
         }
         names, age = {tool["name"] for tool in tools}, round(settings.age_seconds / FRAME_SECONDS)
         kept = {parts.tick.talker.kv.pool: (VOICE_KEY, talker.PROMPT_ROWS)}
-        return self.session_plan(settings, partial(self._converse, prompt, names, age), pages, kept)
+        guarded = settings.turn_guards and self._trained  # a generated head hears words in every frame
+        return self.session_plan(settings, partial(self._converse, prompt, names, guarded, age), pages, kept)
 
     def workload(self) -> Workload:
         return replace(super().workload(), full_seconds=int((self._context - _SPARE_TOKENS) * FRAME_SECONDS))
 
-    async def _converse(self, prompt: tuple[int, ...], tools: set[str], age_frames: int, s: SessionCore) -> None:
-        await Call(s, self.parts, prompt, tools, age_frames).run()
+    async def _converse(
+        self, prompt: tuple[int, ...], tools: set[str], guarded: bool, age_frames: int, s: SessionCore
+    ) -> None:
+        await Call(s, self.parts, prompt, tools, guarded, age_frames).run()
 
 
 def _open(weights: str | Mapping[str, str] | None) -> tuple[str, Sizes, Tokenizer, Loaders | None]:
     """Opens the checkpoint. The thinker's config and the tokenizer are in a second repository, `base`, or in base/."""
-    parts = {"model": weights} if isinstance(weights, str) else weights or {}
-    if unknown := parts.keys() - {"model", "base"}:
-        raise Unsupported(f"voicechat has no part named {min(unknown)!r}: its parts are model and base")
+    parts = named_parts(weights, "model", "base")
     if (source := parts.get("model", HUB)) in GENERATED:
         specials = ["<unk>", *_MARKS[:2], *(f"<SPECIAL_{number}>" for number in range(3, 23))]
         return source, TINY if source == "tiny" else RELEASED, byte_tokenizer(specials, first=True), None
@@ -134,5 +162,6 @@ def _open(weights: str | Mapping[str, str] | None) -> tuple[str, Sizes, Tokenize
             thinker.ThinkerConfig.from_json(own, base.json("config.json")),
             config.TalkerConfig.from_json(whole),
             codec.CodecConfig.from_json(whole),
+            config.TranscriptConfig.from_json(whole),
         )
     return source, sizes, load_tokenizer(base), checkpoint_loaders(checkpoint)

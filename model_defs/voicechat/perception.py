@@ -34,12 +34,13 @@ class Perception:
         self._project = weights.linear(*weights.affine("proj", width, c.width))
         self._frames = memory.slot_state(dtype=torch.int64)
 
-    def __call__(self, slots: Tensor, samples: Tensor) -> Tensor:
-        """Turns a frame, float32 [B, FRAME_SAMPLES], into the thinker's input, [B, width]."""
+    def __call__(self, slots: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
+        """Turns a frame, float32 [B, FRAME_SAMPLES], into the thinker's input and the conformer's own output."""
         frames = self._frames[slots]
         self._frames[slots] = frames + 1
         x = self._subsample(self._mel(slots, samples, frames), frames)
-        return self._project(self._conformer(x, slots, frames))
+        encoded = self._conformer(x, slots, frames)
+        return self._project(encoded), encoded
 
 
 class _LogMel:

@@ -11,6 +11,8 @@ from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.networks.nemotron import Nemotron, NemotronConfig
 from antiphon.scheduler.errors import Unsupported
 
+FREE = -1  # in place of a forced token
+
 
 @dataclass(frozen=True)
 class ThinkerConfig:

@@ -11,7 +11,7 @@ from antiphon.kernels.duplex_policy import Field, duplex_policy
 from antiphon.model_defs.base.model import computing_on
 from antiphon.model_defs.base.sampler import Sampling
 from antiphon.model_defs.minicpm_o.config import RELEASED
-from antiphon.model_defs.minicpm_o.model import MiniCpmSettings
+from antiphon.model_defs.minicpm_o.settings import MiniCpmSettings
 from antiphon.model_defs.minicpm_o.thinker import PENALTY_WINDOW
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
 from antiphon.profiling.costs.counting import count

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -95,7 +96,7 @@ class DryRun(Recorder):
         if stage.packed and stage.graphed:
             lengths = {"counts": Packing(columns.pop(), len(columns[1]))}
         step = self._step = Step(len(columns[0]), [Operation("upload")])
-        with torch.no_grad(), overriding(recorder, self), _Reads(step), self._operators:
+        with torch.no_grad(), overriding(recorder, self), _Reads(step), _FusedAttention(step), self._operators:
             step.outputs = as_tuple(stage.forward(*columns, **lengths))
         step.operations += [Operation("pack", len(step.outputs)), Operation("download")]
         return step
@@ -227,6 +228,24 @@ class _Operators(TorchDispatchMode):
         if (results := _tensors([result])) and results[0].is_meta:
             self._note(func.overloadpacket.__name__, args, results)
         return result
+
+
+class _FusedAttention(TorchFunctionMode):
+    """Counts torch's attention as the one kernel that it is on CUDA. On meta tensors it would store every score."""
+
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        self._step = step
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.scaled_dot_product_attention:
+            return func(*args, **(kwargs or {}))
+        q, k, v, *mask = _tensors(args)
+        operation = Operation("fused attention", 1 + 2 * len(mask), activation_bytes=2 * q.nbytes + k.nbytes + v.nbytes)
+        operation.flops, operation.arithmetic = 4 * q.numel() * k.shape[-2], _arithmetic(q)
+        operation.programs = cdiv(q.shape[:-1].numel(), _TILE)
+        self._step.operations.append(operation)
+        return q.new_empty(q.transpose(-2, -3).shape).transpose(-2, -3)
 
 
 class _Reads(TorchFunctionMode):

@@ -11,6 +11,7 @@ from typing import Any
 
 from antiphon.model_defs.base.memory import PagedKV
 from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.base.workload import StageRate
 from antiphon.profiling.costs.cards import Card, find_card
 from antiphon.profiling.costs.dry_run import DryRun, Step
 from antiphon.profiling.costs.memory_bound import FullSize
@@ -26,7 +27,9 @@ class Planner:
     """Counts one model's steps once, and gives its bounds for any GPU and any length of call."""
 
     def __init__(self, loaded: FullSize) -> None:
-        self.loaded, self._rates = loaded, loaded.model.workload().rates
+        self.loaded, workload = loaded, loaded.model.workload()
+        shown = StageRate(loaded.pictures_per_second)
+        self._rates = {**workload.rates, **dict.fromkeys(workload.picture_stages if shown.per_second else (), shown)}
 
     @cached_property
     def steps(self) -> dict[Stage, Step]:
@@ -41,11 +44,11 @@ class Planner:
         def late(calls: int) -> bool:
             return sum(self._seconds(card, calls + 1, contexts)) > 1
 
-        bounds = {
-            "memory": loaded.most_calls(seconds, card.memory_bytes),
-            "roofline": bisect_left(range(_MOST_CALLS), True, key=late),
-        }
-        moving, computing = self._seconds(card, bounds["roofline"], contexts)
+        bounds, set_by = {"memory": loaded.most_calls(seconds, card.memory_bytes)}, None
+        if card.flops:
+            bounds["roofline"] = bisect_left(range(_MOST_CALLS), True, key=late)
+            moving, computing = self._seconds(card, bounds["roofline"], contexts)
+            set_by = "bandwidth" if moving >= computing else "arithmetic"
         return {
             "model": loaded.name,
             "gpu": gpu,
@@ -53,10 +56,11 @@ class Planner:
             "precision": loaded.precision,
             "kv_cache": loaded.memory.kv_cache,
             "context_tokens": loaded.limits.context_tokens,
+            "pictures_per_second": loaded.pictures_per_second,
             "measured": False,
             "upper_bounds": bounds,
             "binds": min(bounds, key=bounds.__getitem__),
-            "roofline_set_by": "bandwidth" if moving >= computing else "arithmetic",
+            "roofline_set_by": set_by,
             "fixed_bytes": loaded.fixed_bytes,
             "slot_bytes": loaded.slot_bytes,
             "page_bytes": sum(cache.page_bytes * pages[cache.pool] for cache in loaded.memory.caches),

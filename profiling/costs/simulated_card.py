@@ -15,8 +15,8 @@ from antiphon.model_defs.base.stage import Stage
 from antiphon.profiling.costs.cards import EAGER_LAUNCH_SECONDS, WAVE_HOST_SECONDS
 from antiphon.profiling.costs.stage_costs import Batch, StageCosts
 from antiphon.profiling.costs.virtual_time import VirtualLoop
-from antiphon.profiling.load.dialers import Call, Dial, Dialer, Result
-from antiphon.scheduler.events import Done, Event, Reason, Samples
+from antiphon.profiling.load.dialers import Call, Dial, Dialer, Input, Result
+from antiphon.scheduler.events import Done, Event, Reason
 from antiphon.scheduler.limits import GPU_PACE
 from antiphon.scheduler.scheduler import Scheduler
 from antiphon.scheduler.session import SessionCore
@@ -73,6 +73,7 @@ class SimulatedCard(Dialer):
     def __init__(self, costs: StageCosts, sessions: int, order: type[Waves] = Waves) -> None:
         loaded = costs.loaded
         super().__init__(loaded.name, generated=True)
+        self.picture_format = loaded.model.picture_format
         self.ages = loaded.model.workload().full_seconds is not None
         self.seconds = 0.0  # of the latest crowd
         for cache, count in zip(
@@ -115,7 +116,7 @@ class SimulatedCard(Dialer):
         self._device.sessions[session.slot] = session
         self._wake()
 
-        async def send(piece: Samples | str) -> None:
+        async def send(piece: Input) -> None:
             if not session.input.ended:
                 session.put(piece, self._loop.time())
                 if isinstance(piece, str):

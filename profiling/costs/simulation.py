@@ -48,7 +48,8 @@ def probe(costs: StageCosts, seconds: float | None, callers: int, sessions: int,
     duration = max(1, min(PROBE_SECONDS, length))
     limit = FIRST_AUDIO_MS + (1000 * TurnDetection.silence_seconds if model.takes("detection") else 0)
     with closing(SimulatedCard(costs, sessions, order)) as card:
-        dial = Dial(max_seconds=seconds, age_seconds=max(0, length - duration) if card.ages else None)
+        age, pictures = max(0, length - duration) if card.ages else None, costs.loaded.pictures_per_second or None
+        dial = Dial(max_seconds=seconds, age_seconds=age, pictures_per_second=pictures)
         capacity.warm_up(card, duration, dial)
         row = capacity.probe(card, callers, duration, dial, limit)
     stages = [

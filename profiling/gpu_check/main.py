@@ -27,6 +27,7 @@ CALL_PARTS = (
     "minicpm-o-30s",
     "minicpm-o-30s-bf16",
     "minicpm-o-full",
+    "minicpm-o-camera",
     "voicechat-2min",
     "voicechat-full",
 )

@@ -12,7 +12,6 @@ from antiphon.engine.devices import choose_device, describe
 from antiphon.profiling.benchmarks import host_bench, kernel_bench, policy_bench
 from antiphon.profiling.costs.cards import CARDS
 from antiphon.profiling.costs.measured_costs import read_costs
-from antiphon.profiling.costs.memory_bound import FullSize
 from antiphon.profiling.costs.plan import Planner
 from antiphon.profiling.costs.simulation import simulate
 from antiphon.profiling.costs.stage_costs import StageCosts
@@ -111,7 +110,7 @@ def _rows(part: str, device: torch.device, root: Path, folder: Path) -> list[Row
 
 def _planned(calls: targets.Calls, costs: Path, cuda: bool) -> Row:
     """A target's bounds and simulation on an H100, with the stage costs that this GPU has measured, if it has."""
-    loaded = FullSize(calls.model, calls.precision, calls.kv_cache)
+    loaded = calls.full_size()
     measured = read_costs(costs, loaded)[0] if cuda and costs.exists() else []
     bounds = Planner(loaded).report("h100", calls.seconds)["upper_bounds"]
     return calls._asdict() | {

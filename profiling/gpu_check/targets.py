@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +48,10 @@ class Calls(NamedTuple):
     kv_cache: KvCache
     precision: Precision
     target: int
+    pictures_per_second: float = 0
+
+    def full_size(self) -> FullSize:
+        return FullSize(self.model, self.precision, self.kv_cache, pictures_per_second=self.pictures_per_second)
 
 
 CALLS = {
@@ -55,6 +60,7 @@ CALLS = {
     "minicpm-o-30s": Calls("minicpm-o", 30, KvCache.INT8, Precision.FP8, 128),
     "minicpm-o-30s-bf16": Calls("minicpm-o", 30, KvCache.INT8, Precision.BFLOAT16, 100),
     "minicpm-o-full": Calls("minicpm-o", 220, KvCache.INT8, Precision.BFLOAT16, 40),
+    "minicpm-o-camera": Calls("minicpm-o", 30, KvCache.INT8, Precision.BFLOAT16, 40, pictures_per_second=1),
     "voicechat-2min": Calls("voicechat", 120, KvCache.INT8, Precision.BFLOAT16, 64),
     "voicechat-full": Calls("voicechat", 640, KvCache.INT8, Precision.BFLOAT16, 30),
 }
@@ -71,9 +77,10 @@ def live_calls(device: torch.device, calls: Calls, costs: Path, search: bool) ->
     _free_memory(device)
     most = slots(calls, torch.cuda.mem_get_info(device)[0]) if cuda else 2
     figure = f"{calls.model}, live calls of {calls.seconds} s, {calls.kv_cache} pages, {calls.precision} weights"
+    figure += ", with a camera" if calls.pictures_per_second else ""
     with _runtime(calls.model, device, most, calls.kv_cache, calls.precision) as backend:
         dialer, timer = Local(backend), StageTimer(backend)
-        dial, held = dialer.ending(length, seconds), 0
+        dial, held = replace(dialer.ending(length, seconds), pictures_per_second=calls.pictures_per_second or None), 0
         capacity.warm_up(dialer, seconds, dial)
         timer.write(costs)
         for row in capacity.probes(dialer, seconds, most, target, dial, simulation.FIRST_AUDIO_MS):
@@ -86,7 +93,7 @@ def live_calls(device: torch.device, calls: Calls, costs: Path, search: bool) ->
 
 def slots(calls: Calls, card_bytes: int) -> int:
     """The slots for a target's search. Slots take memory from pages, so there are no more than could be used."""
-    fit = FullSize(calls.model, calls.precision, calls.kv_cache).most_calls(calls.seconds, card_bytes)
+    fit = calls.full_size().most_calls(calls.seconds, card_bytes)
     return max(1, min(fit, MOST_SESSIONS, math.ceil(HEADROOM * calls.target)))
 
 

@@ -13,9 +13,11 @@ from antiphon.api.runtime import Runtime
 from antiphon.audio.playback import Playout
 from antiphon.model_defs.base.frame_session import FRAME_SECONDS
 from antiphon.model_defs.registry import DEFAULT_SPEECH_MODEL
+from antiphon.pictures import require_sight
 from antiphon.profiling.load.dialers import Call, Dial, Dialer
 from antiphon.scheduler.errors import AntiphonError, AtCapacity
 from antiphon.scheduler.events import Audio, Done, ResponseEnd, Samples
+from antiphon.scheduler.inputs import Picture, PictureFormat
 from antiphon.scheduler.session import Kind
 from antiphon.server.tasks import until_first
 
@@ -86,7 +88,9 @@ def crowd(dialer: Dialer, callers: int, seconds: float, dial: Dial | None = None
         await asyncio.sleep(ramp * (seed + dice.random()) / callers)
         try:
             async with dialer.call(replace(dial or Dial(), seed=seed, instructions=persona)) as call:
-                await _Conversation(dialer, call, caller, question).hold(seconds)
+                await _Conversation(dialer, call, caller, question).hold(
+                    seconds, dial.pictures_per_second if dial else None
+                )
         except AntiphonError as error:
             caller.failure = error
         return caller
@@ -101,11 +105,12 @@ class _Conversation:
     """One caller's behaviour. A frame model hears noise. The others are asked again once an answer has been played."""
 
     def __init__(self, dialer: Dialer, call: Call, caller: Caller, question: Samples | None) -> None:
+        self._dialer = dialer
         self._kind, self._rate = dialer.model.kind, dialer.model.input_rate
         self._call, self._caller, self._player, self._question = call, caller, caller.player, question
         self._unsaid: Samples = np.zeros(0, np.float32)
 
-    async def hold(self, seconds: float) -> None:
+    async def hold(self, seconds: float, pictures_per_second: float | None) -> None:
         async def hang_up() -> None:
             await asyncio.sleep(seconds)
             deadline = _now() + WAIT_SECONDS + len(self._unsaid) / self._rate
@@ -113,8 +118,15 @@ class _Conversation:
                 await asyncio.sleep(FRAME_SECONDS)
 
         microphone = [] if self._kind is Kind.SPEECH else [self._microphone()]
-        await until_first(self._listen(), hang_up(), *microphone)
+        camera = [self._camera(pictures_per_second)] if pictures_per_second else []
+        await until_first(*camera, self._listen(), hang_up(), *microphone)
         self._player.settle(_now())
+
+    async def _camera(self, per_second: float) -> None:
+        picture = _picture(require_sight(self._dialer.name, self._dialer.picture_format))
+        while True:
+            await self._call.send(picture)
+            await asyncio.sleep(1 / per_second)
 
     async def _microphone(self) -> None:
         beat = FRAME_SECONDS if self._kind is Kind.FRAME else BEAT_SECONDS
@@ -160,6 +172,13 @@ def _now() -> float:
 @cache
 def _noise(rate: int, seconds: float) -> Samples:
     return np.random.default_rng(0).uniform(-0.3, 0.3, math.ceil(rate * seconds)).astype(np.float32)
+
+
+@cache
+def _picture(wanted: PictureFormat) -> Picture:
+    """Noise from a camera of 640 by 480."""
+    width, height = wanted.size(640, 480)
+    return Picture(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
 
 
 @cache

@@ -18,13 +18,15 @@ from antiphon.api.backend import Backend
 from antiphon.model_defs.registry import find_model
 from antiphon.scheduler.errors import Closed, InvalidInput, Unsupported
 from antiphon.scheduler.events import Event, Samples
+from antiphon.scheduler.inputs import Picture, PictureFormat
 from antiphon.scheduler.session import Kind, SessionPlan
 
 Result = TypeVar("Result")
+Input = Samples | str | Picture  # audio is at the model's rate, and text is a whole request
 
 
 class Call(NamedTuple):
-    send: Callable[[Samples | str], Awaitable[None]]  # audio at the model's rate; text is a whole request
+    send: Callable[[Input], Awaitable[None]]
     events: AsyncIterator[Event]  # a failure comes as `Done`, or is raised
 
 
@@ -37,6 +39,7 @@ class Dial:
     voice: Path | None = None
     seed: int = 0
     max_seconds: float | None = None  # lets a runtime reserve less. The wire has no such field
+    pictures_per_second: float | None = None  # that the caller shows. In this process only
     age_seconds: float | None = None  # it starts with the context of a call this old. In this process only
 
 
@@ -45,6 +48,7 @@ class Dialer(ABC):
 
     def __init__(self, name: str, generated: bool) -> None:
         self.name, self.model, self.generated = name, find_model(name), generated
+        self.picture_format: PictureFormat | None = None  # if its callers can show pictures
         self.ages = False  # whether it takes `Dial.age_seconds`
 
     def run(self, calls: Coroutine[Any, Any, Result]) -> Result:
@@ -76,12 +80,16 @@ class Local(Dialer):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.name, backend.generated)
         self.backend = backend
+        self.picture_format = backend.model.picture_format
         self.ages = backend.model.workload().full_seconds is not None
 
     @asynccontextmanager
     async def call(self, dial: Dial) -> AsyncIterator[Call]:
-        async def send(piece: Samples | str) -> None:
+        async def send(piece: Input) -> None:
             with suppress(Closed):  # what is left to read says why
+                if isinstance(piece, Picture):
+                    session.send_note(piece)
+                    return
                 session.send(piece, self.model.input_rate)
                 if isinstance(piece, str):
                     session.commit()

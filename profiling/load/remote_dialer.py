@@ -19,9 +19,9 @@ from antiphon.audio import ogg_opus
 from antiphon.audio.files import pcm16
 from antiphon.audio.intake import to_mono
 from antiphon.model_defs.registry import MODELS, find_model
-from antiphon.profiling.load.dialers import Call, Dial, Dialer
+from antiphon.profiling.load.dialers import Call, Dial, Dialer, Input
 from antiphon.scheduler.errors import AntiphonError, AtCapacity, InvalidInput
-from antiphon.scheduler.events import Audio, Event, Reason, ResponseEnd, Samples, Text
+from antiphon.scheduler.events import Audio, Event, Reason, ResponseEnd, Text
 from antiphon.scheduler.session import Kind
 
 RATE = 24_000  # of what every one of these protocols sends back
@@ -114,12 +114,13 @@ class Remote(Dialer):
         while _checked(await socket.recv())["type"] != "session.updated":
             pass
 
-        async def send(piece: Samples | str) -> None:
+        async def send(piece: Input) -> None:
             if isinstance(piece, str):
                 item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": piece}]}
                 await socket.send(json.dumps({"type": "conversation.item.create", "item": item}))
                 await socket.send('{"type": "response.create"}')
             else:
+                assert isinstance(piece, np.ndarray)
                 audio = pybase64.b64encode_as_string(pcm16(piece).tobytes())
                 await socket.send(f'{{"type": "input_audio_buffer.append", "audio": "{audio}"}}')
 
@@ -141,7 +142,7 @@ class Remote(Dialer):
         config = {"model": self._id, "response_format": "pcm", "stream_audio": True, "seed": dial.seed}
         await socket.send(json.dumps({"type": "session.config", **config}))
 
-        async def send(piece: Samples | str) -> None:
+        async def send(piece: Input) -> None:
             await socket.send(json.dumps({"type": "input.text", "text": piece}))
             await socket.send('{"type": "input.done"}')
 
@@ -165,8 +166,8 @@ class Remote(Dialer):
             refusal = handshake[1:].decode(errors="replace")
             raise AtCapacity(refusal) if "(limit: " in refusal else AntiphonError(refusal)
 
-        async def send(piece: Samples | str) -> None:
-            assert not isinstance(piece, str)
+        async def send(piece: Input) -> None:
+            assert isinstance(piece, np.ndarray)
             await socket.send(b"\1" + writer.push(piece))
 
         async def events() -> AsyncIterator[Event]:

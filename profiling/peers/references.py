@@ -4,13 +4,16 @@
 import whole serving stacks, so a module is imported here with the packages above it left empty.
 """
 
+import __future__
+
+import ast
 import os
 import sys
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.machinery import PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 _UNPACKED = Path(__file__).resolve().parents[2] / "build" / "references"
@@ -47,6 +50,24 @@ def reference(name: str, stand_ins: Mapping[str, object] | None = None) -> Modul
         # transformers asks whether torchaudio and librosa are there, and would fail on a hollow one.
         for key in [key for key in sys.modules if key in lent or key.split(".")[0] in lent]:
             del sys.modules[key]
+
+
+def lift(module: str, *names: str, **known: object) -> SimpleNamespace:
+    """The named definitions of a module that cannot be imported. Its classes keep only their first base.
+
+    `known` are its globals.
+    """
+    import torch
+
+    path = reference_path(module)
+    tree = ast.parse(path.read_text("utf-8"))
+    tree.body = [node for node in tree.body if getattr(node, "name", None) in names]
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef):
+            node.bases, node.decorator_list = node.bases[:1], []
+    scope = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, **known}
+    exec(compile(tree, path, "exec", __future__.annotations.compiler_flag), scope)
+    return SimpleNamespace(**{name: scope[name] for name in names})
 
 
 def _empty_package(name: str) -> ModuleType:

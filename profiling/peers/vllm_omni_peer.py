@@ -2,9 +2,6 @@
 picked out of their syntax trees and run by itself.
 """
 
-import __future__
-
-import ast
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -16,22 +13,14 @@ from torch import Tensor
 
 from antiphon.kernels.duplex_policy import Controls
 from antiphon.model_defs.base.sampler import Sampling
-from antiphon.profiling.peers.references import reference, reference_path
+from antiphon.profiling.peers.references import lift, reference
 
 PACKAGE = "vllm_omni.model_executor.models.minicpmo_4_5"
 
 
 def lifted(module: str, *names: str, **known: object) -> SimpleNamespace:
-    """The named definitions of a module. Its classes keep only their first base. `known` are its globals."""
-    path = reference_path(f"{PACKAGE}.{module}")
-    tree = ast.parse(path.read_text("utf-8"))
-    tree.body = [node for node in tree.body if getattr(node, "name", None) in names]
-    for node in tree.body:
-        if isinstance(node, ast.ClassDef):
-            node.bases, node.decorator_list = node.bases[:1], []
-    scope = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, **known}
-    exec(compile(tree, path, "exec", __future__.annotations.compiler_flag), scope)
-    return SimpleNamespace(**{name: scope[name] for name in names})
+    """`lift`, for a module of vllm-omni's MiniCPM-o."""
+    return lift(f"{PACKAGE}.{module}", *names, **known)
 
 
 class RowLoop:

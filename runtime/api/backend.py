@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from antiphon.engine import devices
 from antiphon.engine.loop import Engine
 from antiphon.engine.process import keep_freed_memory, stop_openmp_threads
 from antiphon.engine.runner import Runner, cuda_capture, uncaptured
-from antiphon.engine.sizing import sessions_that_fit, short_call
+from antiphon.engine.sizing import Footprint, check_fit, released_size, short_call
 from antiphon.engine.startup import prepare, set_cuda_arithmetic
 from antiphon.kernels.support.tuning import tuning
 from antiphon.model_defs.base.memory import Memory
@@ -32,6 +33,8 @@ from antiphon.scheduler.scheduler import Scheduler
 from antiphon.scheduler.session import SessionPlan
 
 Source = str | os.PathLike[str]
+
+OPTION_CHARACTERS = 10_000
 
 # The defaults of `Runtime.open` that are not None. They ask for nothing, so a model that lacks the setting takes them.
 _NO_OPS = {"audio": True, "listen_first": 0, "pin_prompt": False}
@@ -67,30 +70,36 @@ class Backend:
         attention: str | None = None,
         eager: bool | None = None,
         unchecked: bool | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         kind = find_model(model)
         if not isinstance(limits, Limits | None):
             raise InvalidInput(f"limits must be an antiphon.Limits, not {type(limits).__name__}")
+        options = check_options(kind, options)
         eager = _switch("eager", eager, os.environ.get("ANTIPHON_EAGER"))
         unchecked = _switch("unchecked", unchecked, os.environ.get("ANTIPHON_UNCHECKED"))
-        pages, where, sources = devices.choose_kv_cache(kv_cache), devices.choose_device(device), _sources(weights)
+        pages, where, sources = devices.choose_kv_cache(kv_cache), devices.choose_device(device), check_sources(weights)
         cuda, chosen = where.type == "cuda", devices.choose_precision(precision, where)
         flashinfer = devices.choose_attention(attention, where, pages) == "flashinfer"
-        devices.check_backends(where, chosen, flashinfer)
+        devices.check_backends(where, chosen, flashinfer, pages)
         if cuda:
             set_cuda_arithmetic()
         limits = limits or Limits()
         live = sessions = limits.sessions or kind.sessions[where.type]
-        if cuda and not (limits.sessions or limits.pages):
-            live = sessions = sessions_that_fit(kind, sources, chosen, limits, pages, devices.free_bytes(where))
+        if cuda and not limits.pages:  # counted on meta tensors, before anything is downloaded
+            count = partial(Footprint, kind, released_size(kind, sources), limits, options)
+            footprint, free = count(chosen, pages), devices.free_bytes(where)
+            if not _has_folder(sources):  # which may be smaller than the released checkpoint, and needs no download
+                check_fit(name_of(kind), footprint, free, devices.has_fp8(where), count)
+            live = sessions = limits.sessions or footprint.sessions_that_fit(free)
         elif not (cuda or limits.sessions):
             live = min(sessions, max(1, round(kind.live_per_core * torch.get_num_threads())))
         self.name = name_of(kind)
         self.limits = replace(limits, sessions=sessions, live_sessions=limits.live_sessions or live)
-        self.generated = any(s in GENERATED for s in (sources.values() if isinstance(sources, Mapping) else [sources]))
+        self.generated = any(source in GENERATED for source in _each(sources))
 
         memory = Memory(sessions, where, limits.pages, pages, flashinfer)
-        self.setup = Setup(sources, chosen, self.limits, memory)
+        self.setup = Setup(sources, chosen, self.limits, memory, options)
         with computing_on(where):
             self.model = kind(self.setup)
             if not hasattr(self.model, "output_rate"):
@@ -184,6 +193,14 @@ class Backend:
         return str(voice)
 
 
+def _each(sources: Sources) -> list[str | None]:
+    return list(sources.values()) if isinstance(sources, Mapping) else [sources]
+
+
+def _has_folder(sources: Sources) -> bool:
+    return any(source and os.path.exists(source) for source in _each(sources))
+
+
 def _switch(name: str, argument: bool | None, variable: str | None) -> bool:
     """The argument if it was given, and otherwise whether its environment variable is 1."""
     if argument is None:
@@ -192,7 +209,21 @@ def _switch(name: str, argument: bool | None, variable: str | None) -> bool:
     return argument
 
 
-def _sources(weights: Source | Mapping[str, Source] | None) -> Sources:
+def check_options(kind: type[Model], options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A caller's options for this model, each checked against its declaration."""
+    if not isinstance(options, Mapping | None):
+        raise InvalidInput(f"options must be a mapping, not {type(options).__name__}")
+    declared = kind.options_type.declared()
+    if unknown := [name for name in options or () if name not in declared]:
+        known = f"its options are {', '.join(declared)}" if declared else "it has none"
+        raise Unsupported(f"{name_of(kind)} has no option {unknown[0]!r}: {known}")
+    given = {name: value for name, value in (options or {}).items() if value is not None}
+    return {name: check_setting(name, value, declared[name], OPTION_CHARACTERS) for name, value in given.items()}
+
+
+def check_sources(weights: Source | Mapping[str, Source] | None) -> Sources:
+    """A caller's `weights` as strings. Generated ones bring a warning."""
+
     def one(source: object) -> str:
         if not isinstance(source, str | os.PathLike) or not source:
             raise InvalidInput(f"weights must be a hub id, a folder, 'random' or 'tiny', not {source!r}")

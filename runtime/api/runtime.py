@@ -31,6 +31,7 @@ class Runtime:
         attention: str | None = None,
         eager: bool | None = None,
         unchecked: bool | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         self._backend = Backend(
             model,
@@ -42,6 +43,7 @@ class Runtime:
             attention=attention,
             eager=eager,
             unchecked=unchecked,
+            options=options,
         )
 
     @property

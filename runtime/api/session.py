@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 from numpy.typing import NDArray
 
@@ -20,9 +20,10 @@ from antiphon.api.checks import as_json, check_number, check_text
 from antiphon.api.loop_waker import LoopWaker
 from antiphon.audio.intake import Intake
 from antiphon.engine.loop import Engine
+from antiphon.pictures import PictureData, read_picture, require_sight
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Done, Event, Reason
-from antiphon.scheduler.inputs import Note, Request
+from antiphon.scheduler.inputs import Note, Picture, Request
 from antiphon.scheduler.session import Kind, SessionPlan
 
 DEFAULT_RATE = 16_000
@@ -39,12 +40,16 @@ class Playback:
     generated: float
 
 
+class _Owner(Protocol):
+    name: str  # of its model
+
+
 class Session:
     """One conversation, made by `Runtime.open`. Any thread may call it. Iterate it for its events."""
 
     def __init__(
         self,
-        owner: object,
+        owner: _Owner,
         engine: Engine,
         plan: SessionPlan,
         text: str | None,
@@ -53,6 +58,7 @@ class Session:
         self._owner = owner  # keeps the runtime alive
         self._engine = engine
         self._intake = Intake(plan.input_rate)
+        self._picture_format = plan.picture_format
         self._waker: LoopWaker | None = None  # of the event loop that reads it
         self._sending = threading.Lock()  # resampling has state, and is too slow for the engine's lock
         self._finished = threading.Event()  # released, and `on_finish` has returned
@@ -99,6 +105,13 @@ class Session:
                 with self._engine.changing(core):
                     core.input.check_open()
                     core.put(samples, time.monotonic())
+
+    def show(self, picture: PictureData) -> None:
+        """Shows the model a uint8 [height, width, 3] array, or JPEG or PNG bytes, with its next unit of audio."""
+        self._core.input.check_open()
+        pixels = read_picture(picture, require_sight(self._owner.name, self._picture_format))
+        with self._sending:
+            self._put_note(Picture(pixels, self._intake.held_samples))
 
     def reply(self, call_id: str, result: object) -> None:
         """Answers a `ToolCall` with anything that JSON can hold. The model gets it after the audio sent before it."""
@@ -206,6 +219,13 @@ class Session:
             if whole_turn and core.kind is Kind.TURN and text.strip():
                 core.commit()
 
+    def _put_note(self, note: Note) -> None:
+        core = self._core
+        with self._engine.changing(core):
+            core.input.check_open()
+            core.input.check_room(characters=len(note), pictures=isinstance(note, Picture))
+            core.put(note, time.monotonic())
+
     def _flush_audio(self) -> None:
         """Queues what the resampler holds back, as a commit or a piece of text must follow all audio sent before it."""
         if len(tail := self._intake.flush()) and not self._core.input.ended:
@@ -264,11 +284,7 @@ class ControlledSession(Session):
 
     def send_note(self, note: Note) -> None:
         """Queues a note for the model, in order with the caller's input."""
-        core = self._core
-        with self._engine.changing(core):
-            core.input.check_open()
-            core.input.check_room(characters=len(note))
-            core.put(note, time.monotonic())
+        self._put_note(note)
 
     def ask(self, tag: object) -> None:
         """Commits a request even if it is empty, so that a response always follows. `reading.tag` identifies it."""

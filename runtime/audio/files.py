@@ -24,7 +24,7 @@ _BLOCK_FRAMES = 1 << 16  # 8.2 s at the lowest rate
 # the stated length of compressed formats, which streamed files lack.
 _SNDFILE_MAGIC = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b".snd", b"caff", b"NIST")
 # Only containers that hold their own data: playlists and concat scripts would make FFmpeg open other files.
-_FFMPEG_OPTIONS = {
+FFMPEG_OPTIONS = {
     "format_whitelist": "wav,w64,aiff,au,caf,flac,mp3,ogg,mov,matroska,aac,ac3,amr,asf,avi,wv,mpegts",
     "protocol_whitelist": "none",
 }
@@ -100,7 +100,7 @@ def _decode_ffmpeg(file: BinaryIO) -> Iterator[tuple[NDArray[Any], int]]:
     import av
 
     try:
-        container = av.open(file, "r", container_options=_FFMPEG_OPTIONS, metadata_errors="ignore")
+        container = av.open(file, "r", container_options=FFMPEG_OPTIONS, metadata_errors="ignore")
     except (av.FFmpegError, OSError) as error:
         raise InvalidInput("it is not audio in a known format (WAV, FLAC, MP3, Ogg, M4A, WebM)") from error
     with container:

@@ -25,6 +25,7 @@ _HEADERS = re.compile(
     re.DOTALL,
 )
 _PICTURE = re.compile(rb"\xff\xd8\xff...(JFIF|Exif)|\x89PNG\r\n\x1a\n", re.DOTALL)
+_USE_SHOW = "give camera frames to `show`, for a model that can see"
 _PCM = {"u1": (128, 2**7), "i2": (0, 2**15), "i4": (0, 2**31)}  # silence, full scale
 
 
@@ -61,6 +62,11 @@ class Intake:
             samples = np.concatenate([tail, self._resample(samples)])
         self._odd_byte = odd_byte
         return samples
+
+    @property
+    def held_samples(self) -> int:
+        """How many samples at the model's rate the resampler still owes for the audio so far."""
+        return 0 if self._resampler is None else round(self._resampler.delay())
 
     def flush(self) -> Samples:
         """Returns what the resampler still holds, and starts afresh."""
@@ -114,7 +120,7 @@ def to_mono(data: NDArray[Any]) -> Samples:
 
 def check_shape(data: NDArray[Any]) -> None:
     if data.ndim in (3, 4) and data.shape[-1] in (3, 4):
-        raise Unsupported(f"camera frames are not supported, and an array of {list(data.shape)} is not audio")
+        raise Unsupported(f"an array of {list(data.shape)} is not audio: {_USE_SHOW}")
     # Transposing on a guess would misread the short last piece of a [channels, frames] stream.
     if data.ndim != 1 and not (data.ndim == 2 and 1 <= data.shape[1] <= MAX_CHANNELS):
         raise InvalidInput(
@@ -125,7 +131,7 @@ def check_shape(data: NDArray[Any]) -> None:
 
 def _pcm_size(data: object) -> int:
     if type(data).__module__.startswith("PIL."):
-        raise Unsupported("camera frames are not supported: send audio or text")
+        raise Unsupported(f"a picture is not audio: {_USE_SHOW}")
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InvalidInput(f"audio must be a numpy array or 16-bit PCM bytes, not {type(data).__name__}")
     with memoryview(data) as view:
@@ -133,7 +139,7 @@ def _pcm_size(data: object) -> int:
             raise InvalidInput(f"a memoryview must hold 16-bit PCM, not format {view.format!r}: send a numpy array")
         head = bytes(view[:16]) if view.ndim == 1 else b""
         if _PICTURE.match(head):
-            raise Unsupported("camera frames are not supported, and these bytes are a JPEG or PNG picture")
+            raise Unsupported(f"these bytes are a JPEG or PNG picture, not audio: {_USE_SHOW}")
         if header := _HEADERS.match(head):
             raise InvalidInput(f"audio bytes must be bare 16-bit PCM, but these start with a {header.lastgroup} header")
         return view.nbytes

@@ -71,10 +71,15 @@ def _parser() -> argparse.ArgumentParser:
 
     talk = command("talk", "speech", "answer a question aloud")
     question = talk.add_mutually_exclusive_group(required=True)
-    question.add_argument("input", nargs="?", metavar="IN", help="any common audio file, or - for standard input")
+    question.add_argument(
+        "input", nargs="?", metavar="IN", help="any common audio or video file, or - for standard input"
+    )
     question.add_argument("--text", help="a written question")
     question.add_argument("--mic", action="store_true", help="a live conversation, until Ctrl-C; wear headphones")
     _speech_options(talk, DEFAULT_MODEL, "answer.wav")
+    talk.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="a JPEG or PNG to ask about; may be repeated"
+    )
     talk.add_argument("--instructions", help="the system prompt")
     talk.add_argument(
         "--listen-first", type=int, metavar="SECONDS", help="for a model with listen_first: how long it listens"
@@ -89,6 +94,9 @@ def _parser() -> argparse.ArgumentParser:
 
     _serve_options(command("serve", "serve", "serve a model to voice clients and a browser page"))
     _profile_options(command("profile", "profile", "show where the engine's time goes, with Nsight Systems"))
+    summary = "fetch what a model needs, so that it then runs offline"
+    _download_options(commands.add_parser("download", help=summary, description=summary, allow_abbrev=False))
+    _check_options(command("check", "check", "hold a short call with a checkpoint, and report which stage fails"))
     command("doctor", "bench", "show the device and the back end of each kernel")
     summary = "bounds and a simulation of the live calls that a GPU can hold; needs no GPU and no weights"
     _plan_options(commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False))
@@ -116,20 +124,30 @@ def _shared_options(parser: argparse.ArgumentParser, json: bool = True, **defaul
         parser.add_argument("--json", action="store_true", help="print one JSON object on standard output", **default)
 
 
-def _model_options(parser: argparse.ArgumentParser, model: str) -> None:
+def _weights_options(parser: argparse.ArgumentParser, model: str) -> None:
     add = parser.add_argument
     add("--model", default=model, help=f"a built-in model, or package.module:Class (default: {model})")
     add("--weights", help="a hub id, a folder, random or tiny; or parts, as ear=openai/whisper-tiny,thinker=FOLDER")
-    add("--precision", help="int8 or float32 on a CPU; bfloat16, fp8 or float32 on a GPU")
+
+
+def _model_options(parser: argparse.ArgumentParser, model: str) -> None:
+    _weights_options(parser, model)
+    parser.add_argument("--precision", help="int8 or float32 on a CPU; bfloat16, fp8 or float32 on a GPU")
 
 
 def _kv_cache_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-cache", choices=["int8", "int4", "fp8"], help="narrower pages, which hold more calls")
 
 
+def _model_option_flag(parser: argparse.ArgumentParser) -> None:
+    summary = "one of the model's options, such as vision=false; may be repeated"
+    parser.add_argument("--option", action="append", default=[], metavar="NAME=VALUE", help=summary)
+
+
 def _runtime_options(parser: argparse.ArgumentParser, model: str) -> None:
     add = parser.add_argument
     _model_options(parser, model)
+    _model_option_flag(parser)
     _kv_cache_option(parser)
     add("--attention", choices=["vllm", "flashinfer"], help="on a GPU (default: $ANTIPHON_ATTENTION, or vllm)")
     add("--eager", action="store_true", help="launch each kernel by itself, with no CUDA graphs")
@@ -167,12 +185,33 @@ def _serve_options(parser: argparse.ArgumentParser) -> None:
     add("--ray-address", metavar="ADDRESS", help="the cluster for --replicas (default: a local one)")
 
 
+def _download_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=("download", "download"))
+    _weights_options(parser, DEFAULT_MODEL)
+    _model_option_flag(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
+    parser.add_argument("--voice", action="append", default=[], help="a further voice to fetch; may be repeated")
+
+
+def _check_options(parser: argparse.ArgumentParser) -> None:
+    _runtime_options(parser, DEFAULT_MODEL)
+    parser.add_argument("--quick", action="store_true", help="leave out the narrow settings, which each load it again")
+    parser.add_argument("--recogniser", help="the Whisper that judges the speech (default: openai/whisper-base)")
+
+
 def _plan_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=("plan", "plan"))
     add = parser.add_argument
     add("--model", required=True, help="a built-in model, at its released size, or package.module:Class")
     add("--precision", default="bfloat16", choices=["bfloat16", "fp8", "float32"], help="(default: bfloat16)")
-    add("--gpu", default="h100", type=str.lower, help="h100, h200 or gb200 (default: h100)")
+    add(
+        "--gpu",
+        default="h100",
+        type=str.lower,
+        help="h100, h200, gb200, a100, a100-40, l40s, l4, rtx4090, or a size in GiB (default: h100)",
+    )
+    add("--pictures-per-second", type=float, default=0, metavar="N", help="from each caller's camera (default: 0)")
+    _model_option_flag(parser)
     add("--seconds", type=_whole(1), help="the calls' max_seconds (default: as long as the context allows)")
     _kv_cache_option(parser)
     add("--context-tokens", type=_whole(1), metavar="N", help="the limit of that name (default: the model's)")

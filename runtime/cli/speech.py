@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from antiphon.audio.files import read_audio, wav_writer
 from antiphon.audio.sound_card import SoundCard
@@ -24,6 +25,7 @@ from antiphon.cli.model_arguments import runtime_arguments
 from antiphon.cli.progress import progress
 from antiphon.model_defs.registry import DEFAULT_MODEL, find_model
 from antiphon.model_defs.text.decoding import read_text
+from antiphon.pictures import MOST_BYTES, require_sight
 from antiphon.scheduler.errors import Closed, InvalidInput, QueueFull, Unsupported
 from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, Samples, Text
 from antiphon.scheduler.limits import Limits
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
     from antiphon.api.backend import Backend
     from antiphon.api.session import Session
 
-Piece = tuple[Samples, int] | tuple[str, None]
+Piece = tuple[Samples, int] | tuple[str, None] | NDArray[np.uint8]  # audio, text or a picture
 Write = Callable[[Samples, int], None]
 
 TEXT_PIECE = 4096  # characters
@@ -58,7 +60,11 @@ def talk(arguments: Namespace) -> None:
         return
     pieces: Iterator[Piece] = _text_pieces([arguments.text])
     if arguments.input is not None:
-        blocks = read_audio(Path("/dev/stdin" if arguments.input == "-" else arguments.input))
+        from antiphon.cli.video import has_video, read_video
+
+        path = Path("/dev/stdin" if arguments.input == "-" else arguments.input)
+        watched = find_model(arguments.model).sees and arguments.input != "-" and has_video(path)
+        blocks = read_video(path) if watched else read_audio(path)
         pieces = chain([next(blocks)], blocks)  # a bad file fails before the model is loaded
     report = _run(arguments, pieces, answers=True)
     if not find_model(arguments.model).writes:
@@ -93,6 +99,8 @@ def _run(arguments: Namespace, pieces: Iterator[Piece], answers: bool) -> _Repor
         nullcontext() if arguments.text == "-" and os.isatty(0) else progress(),  # it would draw over the typing
         _open(backend, arguments) as session,
     ):
+        if not backend.model.picture_format:  # it was loaded without its vision, and only hears a video
+            pieces = (piece for piece in pieces if isinstance(piece, tuple))
         if backend.model.kind is Kind.FRAME:  # it speaks only for as long as it is given audio
             pieces = chain(pieces, _silence(TAIL_SECONDS if arguments.tail is None else arguments.tail))
         feeder = _Feeder(session, pieces)
@@ -136,12 +144,12 @@ class _Feeder(threading.Thread):
     def run(self) -> None:
         seconds = 0.0
         try:
-            for data, rate in self._pieces:
+            for piece in self._pieces:
                 self.first_send = self.first_send or time.perf_counter()
-                while not self._sent(data, rate):
+                while not self._sent(piece):
                     time.sleep(RETRY_SECONDS)
-                if rate:
-                    log.info("listening: %.0f s read", seconds := seconds + len(data) / rate)
+                if isinstance(piece, tuple) and piece[1]:
+                    log.info("listening: %.0f s read", seconds := seconds + len(piece[0]) / piece[1])
             self._session.send(None)
         except Closed:  # its Done says why
             pass
@@ -149,9 +157,12 @@ class _Feeder(threading.Thread):
             self.error = error
             self._session.close()
 
-    def _sent(self, data: Samples | str, rate: int | None) -> bool:
+    def _sent(self, piece: Piece) -> bool:
         try:
-            self._session.send(data, rate)
+            if isinstance(piece, tuple):
+                self._session.send(*piece)
+            else:
+                self._session.show(piece)
         except QueueFull:
             return False
         return True
@@ -218,7 +229,8 @@ def _load(arguments: Namespace, answers: bool) -> Backend:
 
     name, model, given = arguments.model, find_model(arguments.model), runtime_arguments(arguments)
     if not answers:
-        model, given["weights"] = model.speech_model(given["weights"])
+        speaker, given["weights"] = model.speech_model(given["weights"])
+        model, given["options"] = speaker, given["options"] if speaker is model else {}
     if answers and model.kind is Kind.SPEECH:
         raise Unsupported(f"{name} only reads text aloud: use `antiphon say`, or --model {DEFAULT_MODEL}")
     if not answers and model.kind is not Kind.SPEECH:
@@ -227,6 +239,10 @@ def _load(arguments: Namespace, answers: bool) -> Backend:
         raise Unsupported(f"{name} only listens, and takes no --text: give it a recording")
     if getattr(arguments, "tail", None) is not None and (model.kind is not Kind.FRAME or arguments.mic):
         raise Unsupported("--tail is for a recording, and a model that gives a frame for each frame")
+    if getattr(arguments, "image", None) and not model.sees:
+        require_sight(name, None)
+    for path in getattr(arguments, "image", ()):  # a file that is missing fails before the model is loaded
+        open(path, "rb").close()
     with progress():
         return Backend(model, limits=Limits(sessions=1), **given)
 
@@ -236,7 +252,14 @@ def _open(backend: Backend, arguments: Namespace, live: bool = False) -> Session
     for name in ("seed", "voice", "instructions", "listen_first"):
         if (value := getattr(arguments, name, None)) is not None:
             settings[name] = value
-    return backend.open(live=live, **settings)
+    session = backend.open(live=live, **settings)
+    for path in getattr(arguments, "image", ()):
+        with open(path, "rb") as file:
+            try:
+                session.show(file.read(MOST_BYTES + 1))
+            except InvalidInput as error:
+                raise InvalidInput(f"cannot read {path}: {error}") from error
+    return session
 
 
 def _print(arguments: Namespace, report: _Report, *lines: str) -> None:

@@ -18,6 +18,7 @@ from antiphon.model_defs.base.memory import KvCache
 from antiphon.model_defs.base.model import Precision
 from antiphon.scheduler.errors import Unsupported
 
+FP8_ARCHITECTURE = 89
 WORKING_BYTES = 5 * 2**30  # left free on a GPU, for graphs, activations and prepared voices
 
 
@@ -76,11 +77,16 @@ def free_bytes(device: torch.device) -> float:
     return torch.cuda.mem_get_info(device)[0] - WORKING_BYTES
 
 
-def check_backends(device: torch.device, precision: Precision, flashinfer: bool) -> None:
-    if precision is Precision.FP8 and architecture(device) < 89:
-        raise Unsupported(
-            f"precision 'fp8' needs an Ada, Hopper or Blackwell card, which {device} is not: use bfloat16"
-        )
+def has_fp8(device: torch.device) -> bool:
+    return architecture(device) >= FP8_ARCHITECTURE
+
+
+def check_backends(device: torch.device, precision: Precision, flashinfer: bool, pages: KvCache | None = None) -> None:
+    lack = f"needs an Ada, Hopper or Blackwell card, which {device} is not"
+    if precision is Precision.FP8 and not has_fp8(device):
+        raise Unsupported(f"precision 'fp8' {lack}: use bfloat16")
+    if pages is KvCache.FP8 and not has_fp8(device):
+        raise Unsupported(f"kv_cache 'fp8' {lack}: use int8, which is as small")
     for kernel, backend in backends(device, precision.dtype, flashinfer).items():
         if backend.startswith("missing"):
             raise Unsupported(f"{kernel} cannot run on {device} ({backend}); device='cpu' needs nothing more")

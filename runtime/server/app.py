@@ -75,5 +75,6 @@ async def _models(request: Request) -> Response:
     entry = {"id": model.name, "object": "model", "created": _STARTED, "owned_by": "antiphon"}
     entry |= {"kind": model.kind.name.lower(), "voices": model.voices, "generated": model.generated}
     own = (name for name, each in model.settings.items() if not each.internal and name not in Settings.declared())
-    entry |= {"takes": sorted(own), "clones": model.clones}
+    entry |= {"takes": sorted(own), "clones": model.clones, "sees": bool(model.picture_format)}
+    entry |= {"transcribes": model.transcribes}
     return JSONResponse({"object": "list", "data": [entry]})

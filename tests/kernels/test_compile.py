@@ -1,4 +1,4 @@
-"""Compiles what the full-size models launch, for H100 and GB200. Needs no GPU."""
+"""Compiles what the full-size models launch, for A100, Ada cards, H100 and GB200. Needs no GPU."""
 
 import ast
 from importlib import import_module
@@ -63,8 +63,10 @@ def assert_none_compiles_in_a_call(card, stages):
 
 
 def run_the_sample(card):
-    for setting in SAMPLE:
-        card.load(*setting, sessions=1)
+    for model, precision, pages in SAMPLE:
+        if card.target.arch < 89:  # it has no fp8
+            precision, pages = "bfloat16", "int8" if pages == "fp8" else pages
+        card.load(model, precision, pages, sessions=1)
         card.warm_up(card.model.stages, slice(1))
 
 
@@ -76,13 +78,14 @@ def test_every_kernel_has_launch_settings_and_every_reference_is_checked():
         assert all(name in named for name in members if f"{name}_reference" in members)
 
 
-@both_cards
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.full), 89, 90, 100], ids="sm_{}".format)
 def test_the_first_and_last_launch_of_every_kernel_compile_and_fit(architecture):
     with launch_log.with_card(architecture) as card:
         run_the_sample(card)
         launches = list(card.launches.values())
         first, last = ({launch.name: launch for launch in order} for order in (reversed(launches), launches))
-        assert set(first) >= launched_in(*FILES) | launch_log.PAGED_ATTENTION
+        wanted = launched_in(*FILES) | launch_log.PAGED_ATTENTION
+        assert all(architecture < 89 and "fp8" in name for name in wanted - set(first)), wanted - set(first)
         assert_no_faults([*first.values(), *last.values()])
 
 
@@ -105,6 +108,18 @@ def test_every_launch_compiles_at_start_up_and_fits(architecture, model, precisi
         card.warm_up(stages)
         assert_none_compiles_in_a_call(card, stages)
         assert_no_faults(card.launches.values(), KNOWN_SPILLS.get((architecture, model, kv_cache)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", [80, 89], ids="sm_{}".format)
+@pytest.mark.parametrize("model", [*MODELS, "piper high"])
+def test_every_launch_compiles_and_fits_on_the_smaller_cards(architecture, model):
+    """With the settings that make a model fit there."""
+    narrow = model in MODELS and model not in PAGELESS
+    with launch_log.with_card(architecture) as card:
+        card.load(model, "fp8" if narrow and architecture >= 89 else "bfloat16", "int8" if narrow else None, 16)
+        card.warm_up(card.model.stages)
+        assert_no_faults(card.launches.values())
 
 
 @pytest.mark.full

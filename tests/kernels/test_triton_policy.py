@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -75,3 +76,13 @@ def test_logits_that_are_not_finite(device, value):
 
 def test_draws_follow_the_rules(device):
     assert_draws_follow_the_rules(device, *((100, 2) if device.type == "cpu" else (2000, 10)))
+
+
+def test_the_length_penalty(device, dtype):
+    ours, expected = pair(device, 24, 100)
+    logits, penalty = torch.randn(24, 100) - 12 * (torch.arange(24) % 2)[:, None], torch.rand(25) * 2 + 0.3
+    logits[:, C.turn_eos] += 3
+    for side in (ours, expected):
+        side.policy = partial(side.policy, length_penalty=penalty.to(side.state.device))
+        side.state[:, Field.PENDING], side.state[:, Field.STEP] = 1, 1
+    assert 0 < assert_same_step(ours, expected, logits.to(dtype)).count(C.turn_eos) < 20

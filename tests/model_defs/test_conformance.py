@@ -11,6 +11,7 @@ from harness import (
     assert_same,
     conversation,
     held,
+    is_picture,
     load,
     read,
     resources,
@@ -35,6 +36,7 @@ from antiphon.profiling.gpu_check.graph_check import rerun
 from antiphon.scheduler.session import Kind
 
 LIMITS = {"minicpm-o": {"context_tokens": 224}}  # so that one conversation slides its window
+EARED = ("minicpm-o", "moshi")  # which run here with Whisper beside them
 SEEDED = MODELS.keys() - {"mimi"}  # whose output is known to depend on the seed
 SHARED = {"talker.prefill", "talker.prompt"}  # stages whose work later callers inherit
 
@@ -42,6 +44,11 @@ SHARED = {"talker.prefill", "talker.prompt"}  # stages whose work later callers 
 def pytest_generate_tests(metafunc):
     chosen = metafunc.config.option.model
     metafunc.parametrize("model", [chosen] if chosen else [*MODELS, "echo:Echo"])
+
+
+def load_whole(model, **arguments):
+    weights = {"model": "tiny", "ear": "tiny"} if model in EARED else "tiny"
+    return load(model, weights, **arguments, **LIMITS.get(model, {}))
 
 
 @cache
@@ -72,7 +79,7 @@ def in_float64(product, x, *rest, **options):
 
 @pytest.fixture
 def runtime(model, kv_cache):
-    with load(model, kv_cache=kv_cache, sessions=6, **LIMITS.get(model, {})) as runtime:
+    with load_whole(model, kv_cache=kv_cache, sessions=6) as runtime:
         yield runtime
 
 
@@ -97,8 +104,8 @@ def test_streamed_equals_whole(runtime, seed):
     rng, script = np.random.default_rng(seed), conversation(runtime, seed)
     with runtime.open(seed=0) as session:
         for piece in script:
-            if piece is COMMIT:
-                session.commit()
+            if piece is COMMIT or is_picture(piece):
+                send(session, [piece])
                 continue
             cuts = [0, *np.sort(rng.integers(0, len(piece), 9)), len(piece)]
             for start, end in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
@@ -143,7 +150,7 @@ def test_steps_that_ran_ahead_and_were_discarded_change_nothing(runtime):
 
 
 def test_a_reused_slot_equals_a_fresh_one(model, kv_cache):
-    with load(model, kv_cache=kv_cache, sessions=1, **LIMITS.get(model, {})) as runtime:
+    with load_whole(model, kv_cache=kv_cache, sessions=1) as runtime:
         fresh = run(runtime, *conversation(runtime))
         for stage in runtime._backend.model.stages:  # each caller leaves the slot in the middle of a different stage
             own = {"instructions": f"Be {stage.name}."} if runtime._backend.model.takes("instructions") else {}
@@ -209,7 +216,7 @@ def test_every_ending_frees_every_slot_and_page(runtime, ending):
 def test_it_runs_in_a_gpus_precision_and_with_narrow_pages(model, precision, pages, monkeypatch):
     monkeypatch.setattr("antiphon.engine.devices.choose_precision", lambda *_: Precision(precision))
     monkeypatch.setattr(Weights, "least_fp8", 0)
-    with load(model, kv_cache=pages if has_pages(model) else None, **LIMITS.get(model, {})) as runtime:
+    with load_whole(model, kv_cache=pages if has_pages(model) else None) as runtime:
         assert all(kv.pages.element_size() == 1 for kv in runtime._backend.engine.memory.caches)
         audio = run(runtime, *conversation(runtime)).audio
     assert 0.01 < audio.std() < 1

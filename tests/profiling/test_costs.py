@@ -15,7 +15,7 @@ from antiphon.model_defs.base.memory import KvCache, Memory, PagedKV
 from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.registry import MODELS, find_model
-from antiphon.profiling.costs.cards import CARDS
+from antiphon.profiling.costs.cards import CARDS, find_card
 from antiphon.profiling.costs.dry_run import DryRun
 from antiphon.profiling.costs.memory_bound import FullSize
 from antiphon.profiling.costs.plan import Planner
@@ -139,7 +139,7 @@ def test_the_command_labels_its_bounds_and_its_simulation(capsys):
     ("arguments", "message"),
     [
         (["--model", "nobody"], "the models are"),
-        (["--model", "piper", "--gpu", "a100"], "h100, h200, gb200"),
+        (["--model", "piper", "--gpu", "v100"], "h100, h200, gb200"),
         (["--model", "piper", "--kv-cache", "fp8"], "has no pages"),
         (["--model", "personaplex", "--context-tokens", "64"], "context_tokens"),
     ],
@@ -147,3 +147,24 @@ def test_the_command_labels_its_bounds_and_its_simulation(capsys):
 def test_the_command_refuses_by_name(capsys, arguments, message):
     assert main(["plan", *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("gpu", "fitting"), [("24GiB", [False] * 3 + [True] * 3), ("12", [False] * 6)])
+def test_plan_says_which_settings_fit_a_size(capsys, gpu, fitting):
+    assert main(["plan", "--model", "voicechat", "--gpu", gpu, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (
+        [each["fits"] for each in report["settings"]] == fitting == [each["calls"] > 0 for each in report["settings"]]
+    )
+    assert (report["simulated"], list(report["upper_bounds"])) == (None, ["memory"])
+
+
+def test_plan_knows_the_smaller_cards_and_that_an_a100_has_no_fp8(capsys):
+    assert [find_card(name).name for name in ("RTX 4090", "rtx-4090", "4090", "L4", "l40s")] == ["RTX 4090"] * 3 + [
+        "L4",
+        "L40S",
+    ]
+    assert main(["plan", "--model", "mimi", "--gpu", "A100", "--seconds", "1"]) == 0
+    assert "fp8" not in capsys.readouterr().out
+    assert main(["plan", "--model", "moshi", "--gpu", "a100", "--kv-cache", "fp8"]) == 1
+    assert "has no fp8" in capsys.readouterr().err

@@ -26,8 +26,8 @@ H100 = CARDS["h100"]
 
 
 @cache
-def costs(model, precision=Precision.BFLOAT16, kv_cache=None):
-    return StageCosts(FullSize(model, precision, kv_cache), H100)
+def costs(model, precision=Precision.BFLOAT16, kv_cache=None, pictures=0):
+    return StageCosts(FullSize(model, precision, kv_cache, pictures_per_second=pictures), H100)
 
 
 def minicpm(callers, **order):
@@ -59,9 +59,11 @@ def test_one_caller_has_first_audio_within_the_target(model):
 @pytest.mark.parametrize("name", targets.CALLS)
 def test_each_target_of_calls_holds(name):
     calls = targets.CALLS[name]
-    own = costs(calls.model, calls.precision, calls.kv_cache)
+    own = costs(calls.model, calls.precision, calls.kv_cache, calls.pictures_per_second)
     assert own.loaded.most_calls(calls.seconds, H100.memory_bytes) >= calls.target
-    assert simulation.probe(own, calls.seconds, calls.target, calls.target)["holds"]
+    row = simulation.probe(own, calls.seconds, calls.target, calls.target)
+    assert row["holds"]
+    assert ("vision" in [stage["stage"] for stage in row["stages"]]) == bool(calls.pictures_per_second)
 
 
 @pytest.mark.full

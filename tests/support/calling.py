@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import soundfile
-from harness import PATIENCE
+from harness import PATIENCE, picture
+from PIL import Image
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
@@ -123,6 +124,11 @@ def duplex(server, hang_up=True, **session):
 
 def pcm(samples):
     return np.rint(np.clip(samples, -1, 32767 / 32768) * 32768).astype("<i2").tobytes()
+
+
+def picture_url(width=64, height=48):
+    Image.fromarray(picture(width, height)).save(file := io.BytesIO(), "JPEG")
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def data_url(samples, rate=16_000):

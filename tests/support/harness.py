@@ -15,7 +15,7 @@ COMMIT = object()
 PATIENCE = 120  # seconds: only ever reached by a hang
 
 
-def load(model, weights="tiny", precision="float32", device="cpu", kv_cache=None, **limits):
+def load(model, weights="tiny", precision="float32", device="cpu", kv_cache=None, options=None, **limits):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", antiphon.NoiseWarning)
         return antiphon.Runtime(
@@ -25,6 +25,7 @@ def load(model, weights="tiny", precision="float32", device="cpu", kv_cache=None
             precision=precision,
             limits=antiphon.Limits(**limits),
             kv_cache=kv_cache,
+            options=options,
         )
 
 
@@ -67,10 +68,12 @@ def read(session, until=antiphon.Done):
 
 
 def send(session, script):
-    """Each piece is COMMIT, a (samples, rate) pair, or anything that `send` takes."""
+    """Each piece is COMMIT, a picture, a (samples, rate) pair, or anything that `send` takes."""
     for piece in script:
         if piece is COMMIT:
             session.commit()
+        elif is_picture(piece):
+            session.show(piece)
         else:
             session.send(*piece) if isinstance(piece, tuple) else session.send(piece)
 
@@ -95,6 +98,14 @@ def sound(seconds, seed=0):
     return np.random.default_rng(seed).uniform(-0.3, 0.3, round(seconds * 16_000)).astype(np.float32)
 
 
+def picture(width=64, height=48, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def is_picture(piece):
+    return isinstance(piece, np.ndarray) and piece.ndim == 3
+
+
 def silence(seconds):
     return np.zeros(round(seconds * 16_000), np.float32)
 
@@ -105,7 +116,14 @@ def conversation(runtime, variant=0):
         return [f"Caller {variant} is here. " + "So " * variant + "it goes on", COMMIT, "And it ends without a stop"]
     if runtime._backend.model.kind is Kind.FRAME:
         return [sound(0.5 + 0.2 * variant, variant), COMMIT, sound(0.3)]
-    return [sound(1.3 + 0.1 * variant, variant), COMMIT, "Tell me " + "more " * variant + "about it."]
+    shown = [picture(64 + 20 * variant, seed=variant)] * bool(runtime._backend.model.picture_format)
+    return [
+        *shown,
+        sound(1.3 + 0.1 * variant, variant),
+        COMMIT,
+        *shown * 2,
+        "Tell me " + "more " * variant + "about it.",
+    ]
 
 
 def wait_for(condition):

@@ -31,7 +31,7 @@ from antiphon.model_defs.registry import find_model
 from antiphon.scheduler.limits import Limits
 
 META = torch.device("meta")
-SHARED_BYTES = 227 * 1024  # per block, on both cards
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}  # per block
 PAGED_ATTENTION = {"kernel_unified_attention", "_attn_packed"}  # vLLM's
 HIGH_VOICE = {
     "vocoder_width": 512,
@@ -59,7 +59,7 @@ class Launch:
         attends = self.name in PAGED_ATTENTION
         found = {
             f"spills {stack} bytes": stack,
-            f"needs {shared} bytes of shared memory": shared > SHARED_BYTES,
+            f"needs {shared} bytes of shared memory": shared > 1024 * SHARED_KIB[kernel.metadata.target.arch],
             "loads a byte at a time": attends and re.search(r"ld\.global\S*\.[bsu]8\s", kernel.asm["ptx"]),
             "triples its products of int4": self.name == "_attn_packed" and "tf32x3" in kernel.asm["ttir"],
         }

@@ -1,6 +1,7 @@
 """HiFT, the vocoder: mel frames at 50 Hz to samples at 24 kHz, in chunks that overlap by 8 frames."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -14,9 +15,10 @@ from antiphon.model_defs.base.sampler import stream_keys
 from antiphon.model_defs.codecs.token2wav.config import MELS
 from antiphon.model_defs.codecs.token2wav.excitation import FRAME_SAMPLES, Excitation
 from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
-from antiphon.model_defs.loading.weights import Weights, state_dict_loaders
+from antiphon.model_defs.loading.weights import Loaders, Weights, state_dict_loaders
 
 FILE = "assets/token2wav/hift.pt"
+ORIGINAL_FILE = "assets/token2wav/hift_original.pt"  # ours, where FILE has become CosyVoice 3's causal vocoder
 NOISE_STREAM = "token2wav.hift"
 OVERLAP_FRAMES = 8
 OVERLAP_SAMPLES = OVERLAP_FRAMES * FRAME_SAMPLES
@@ -25,6 +27,7 @@ _FFT = 16
 _HOP = 4
 _SPECTRUM = _FFT + 2  # values in a frame of the STFT
 _LEVELS = ((16, 8, 7), (11, 5, 7), (7, 3, 11))  # the upsampler's size and stride; the size of the source's block
+_FIRST_TAPS = 7
 _SLOPE = 0.1
 _LIMIT = 0.99
 
@@ -101,11 +104,22 @@ def _frames_at(x: Tensor, places: Tensor) -> Tensor:
 def _open(source: str, device: torch.device) -> tuple[HiftConfig, Weights]:
     if source in GENERATED:
         return _GENERATED[source], Weights(source, None, device, Precision.FLOAT32)
-    path = Checkpoint(source).file(FILE)
-    loaders = {name.removeprefix("generator."): load for name, load in state_dict_loaders(path).items()}
+    checkpoint = Checkpoint(source)
+    loaders = _loaders(path := checkpoint.file(FILE))
+    if not _fits(loaders) and (original := checkpoint.find(ORIGINAL_FILE)):
+        loaders = _loaders(path := original)
     with reading(path):
         c = HiftConfig(len(loaders["conv_pre.bias"]()), len(loaders["f0_predictor.condnet.0.bias"]()))
     return c, Weights(str(path), loaders, device, Precision.FLOAT32)
+
+
+def _loaders(path: Path) -> Loaders:
+    return {name.removeprefix("generator."): load for name, load in state_dict_loaders(path).items()}
+
+
+def _fits(loaders: Loaders) -> bool:
+    """Whether these are the weights of the vocoder here. The causal one's first convolution is shorter."""
+    return any(load().shape[-1] == _FIRST_TAPS for name, load in loaders.items() if name.startswith("conv_pre."))
 
 
 class _Decoder:
@@ -114,7 +128,7 @@ class _Decoder:
     def __init__(self, c: HiftConfig, weights: Weights, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._basis = fourier_basis(_FFT).to(weights.device)
-        self._first = pack_conv(*_normed(weights, "conv_pre", c.width, MELS, 7)).multiplying_in(dtype)
+        self._first = pack_conv(*_normed(weights, "conv_pre", c.width, MELS, _FIRST_TAPS)).multiplying_in(dtype)
         self._levels: list[_Level] = []
         rate, share = 1, 1.0
         for index, (_, stride, _) in enumerate(_LEVELS):

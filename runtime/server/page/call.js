@@ -68,8 +68,16 @@ export class Call {
     this.#send("input_audio_buffer.append", { audio: encode(samples) });
   }
 
-  sendText(text) {
+  /** `url` is a data URL. The picture joins the model's next second of audio, or its next written turn. */
+  sendPicture(url) {
+    this.#send("conversation.item.create", {
+      item: { type: "message", role: "user", content: [{ type: "input_image", image_url: url }] },
+    });
+  }
+
+  sendText(text, picture) {
     this.interrupt();
+    if (picture) this.sendPicture(picture);
     this.#transcript.add("user").append(text);
     this.#send("conversation.item.create", {
       item: { type: "message", role: "user", content: [{ type: "input_text", text }] },
@@ -114,7 +122,7 @@ export class Call {
         this.#turnEnded = performance.now();
         break;
       case "input_audio_buffer.committed":
-        this.#turn(event.item_id);
+        if (this.#model.transcribes) this.#turn(event.item_id);
         break;
       case "conversation.item.input_audio_transcription.delta":
         this.#turn(event.item_id).append(event.delta);

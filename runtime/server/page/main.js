@@ -1,6 +1,7 @@
 // Connects the page's controls to a call.
 
 import { Call } from "./call.js";
+import { Camera } from "./camera.js";
 import { Levels } from "./levels.js";
 import { Microphone } from "./microphone.js";
 import { SENDABLE_KEY, describeModel, health } from "./server.js";
@@ -31,6 +32,7 @@ const transcript = new Transcript($("transcript"), $("scroller"));
 const levels = new Levels($("levels"));
 let call = null;
 let microphone = null;
+let camera = null;
 
 /** A screen reader repeats a live region at every write, changed or not. */
 function write(node, text) {
@@ -61,6 +63,7 @@ function render() {
   $("talk").classList.toggle("live", live);
   enable($("interrupt"), state === "speaking" || state === "thinking");
   enable($("end"), call !== null);
+  $("camera").setAttribute("aria-pressed", camera !== null);
   $("input-level").value = microphone?.level ?? 0;
   $("output-level").value = call?.outputLevel ?? 0;
 }
@@ -83,7 +86,8 @@ function startCall(server) {
 function endCall(problem = "") {
   call?.close();
   microphone?.close();
-  call = microphone = null;
+  camera?.close();
+  call = microphone = camera = null;
   showProblem(problem);
   render();
 }
@@ -105,12 +109,31 @@ async function talk(server) {
   }
 }
 
+function closeCamera(problem = "") {
+  camera?.close();
+  camera = null;
+  showProblem(problem);
+  render();
+}
+
+async function toggleCamera() {
+  if (camera) return closeCamera();
+  showProblem("");
+  try {
+    const send = () => microphone && call?.sendPicture(camera.frame); // without audio, a picture goes with each text
+    camera = await Camera.open($("view"), send, () => closeCamera("The camera was disconnected."));
+  } catch (error) {
+    showProblem(error.message);
+  }
+  render();
+}
+
 function sendText(server) {
   const text = $("text").value.trim();
   if (!text) return;
   showProblem("");
   startCall(server);
-  call.sendText(text);
+  call.sendText(text, microphone ? null : camera?.frame);
   $("text").value = "";
 }
 
@@ -136,7 +159,7 @@ async function findServer() {
   }
 }
 
-function layOut({ id, kind, voices, takes, generated }) {
+function layOut({ id, kind, voices, takes, generated, sees }) {
   document.title = `${id} · antiphon`;
   $("model").textContent = id;
   [$("welcome").firstElementChild.textContent, $("welcome").lastElementChild.textContent] = WELCOMES[kind];
@@ -144,6 +167,7 @@ function layOut({ id, kind, voices, takes, generated }) {
   $("untrained").hidden = !generated;
   $("talk").hidden = $("input-meter").hidden = kind === "speech";
   $("composer").hidden = $("interrupt").hidden = kind === "frame"; // it yields to a voice, and to nothing else
+  $("camera").hidden = !sees;
   $("voice").append(...voices.map((name) => new Option(name, name)));
   $("voice-field").hidden = !takes.includes("voice") || !voices.length;
   $("instructions-field").hidden = !takes.includes("instructions");
@@ -154,6 +178,7 @@ function layOut({ id, kind, voices, takes, generated }) {
 function listen(server) {
   let pressing = null; // a second press during the browser's permission prompt must not open a second microphone
   $("talk").onclick = () => (pressing ??= talk(server).finally(() => (pressing = null)));
+  $("camera").onclick = () => (pressing ??= toggleCamera().finally(() => (pressing = null)));
   $("interrupt").onclick = () => call?.interrupt();
   $("end").onclick = () => endCall();
   $("open-settings").onclick = () => $("settings").showModal();

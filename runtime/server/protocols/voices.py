@@ -1,20 +1,17 @@
 """A client's choice of voice. It is a name that the model has at hand, or audio in the request: never a path or URL."""
 
 import asyncio
-import re
 
 from antiphon.audio.clips import decode_clip
-from antiphon.scheduler.errors import InvalidInput, Unsupported
+from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Samples
-from antiphon.server.transport.json_fields import JsonFields, from_base64
+from antiphon.server.transport.json_fields import JsonFields, inline_file
 from antiphon.server.worker.interface import ModelInfo
 
 # Stock clients send one of these unasked, and Pipecat will send no other. They all mean the server's default.
 OPENAI_VOICES = frozenset(
     {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"}
 )
-
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 
 
 def named_voice(model: ModelInfo, name: str | None) -> str | None:
@@ -39,9 +36,4 @@ async def inline_voice(model: ModelInfo, fields: JsonFields, name: str = "ref_au
         return None
     if not model.clones:
         raise Unsupported(f"{model.name} cannot clone a voice, so it takes no {fields.path(name)}")
-    header = _DATA_URL.match(text)
-    try:
-        data = from_base64(name, text[header.end() :] if header else text)
-    except InvalidInput:
-        raise InvalidInput(f"{fields.path(name)} must be a base64 data URL: no path or other URL is read") from None
-    return await asyncio.to_thread(decode_clip, data)
+    return await asyncio.to_thread(decode_clip, inline_file(fields.path(name), text))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from antiphon.server.errors import Idle, TooLarge
 
 T = TypeVar("T")
 
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 _NOUNS = {dict: "an object", list: "a list", bool: "true or false", str: "a string"}
 
 
@@ -57,8 +59,12 @@ class JsonFields:
     def items(self, name: str) -> list[Any]:
         return self._typed(name, list) or []
 
+    def listed(self, name: str) -> "JsonFields":
+        """A list's entries as fields, named like `name[0]`."""
+        return JsonFields({f"{name}[{index}]": value for index, value in enumerate(self.items(name))}, self._path)
+
     def objects(self, name: str) -> list["JsonFields"]:
-        listed = JsonFields({f"{name}[{index}]": value for index, value in enumerate(self.items(name))}, self._path)
+        listed = self.listed(name)
         return [listed.object(place) for place in listed.values]
 
     def required(self, name: str, value: T | None) -> T:
@@ -78,6 +84,15 @@ def from_base64(name: str, text: str) -> bytes:
         return pybase64.b64decode(text.replace("\r", "").replace("\n", ""), validate=True)  # tools wrap their lines
     except ValueError:
         raise InvalidInput(f"{name} is not base64") from None
+
+
+def inline_file(name: str, text: str) -> bytes:
+    """The bytes of a file that a client sent as a data URL, or as bare base64."""
+    header = _DATA_URL.match(text)
+    try:
+        return from_base64(name, text[header.end() :] if header else text)
+    except InvalidInput:
+        raise InvalidInput(f"{name} must be a base64 data URL: no path or other URL is read") from None
 
 
 def check_size(size: int, limits: ServerLimits) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from antiphon.model_defs.base.settings import Declaration
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.scheduler.events import Event
-from antiphon.scheduler.inputs import Note
+from antiphon.scheduler.inputs import Note, PictureFormat
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.session import Kind
 from antiphon.server.config import Config
@@ -33,6 +33,8 @@ class ModelInfo:
     notes: frozenset[type[Note]]
     clones: bool
     revises: bool
+    transcribes: bool
+    picture_format: PictureFormat | None
     voices: tuple[str, ...]
     generated: bool  # its weights are noise
     limits: Limits

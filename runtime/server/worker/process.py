@@ -82,6 +82,8 @@ class Worker(ToWorker, WorkerRequests):
             notes=model.notes,
             clones=model.clones,
             revises=model.revises,
+            transcribes=model.transcribes,
+            picture_format=model.picture_format,
             voices=tuple(dict.fromkeys([*self._voices, *model.voice_names])),
             generated=backend.generated,
             limits=backend.limits,

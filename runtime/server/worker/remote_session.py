@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from antiphon.api.checks import check_text
 from antiphon.audio.intake import Intake
 from antiphon.audio.playback import Playout
+from antiphon.pictures import read_picture, require_sight
 from antiphon.scheduler.errors import AntiphonError, Closed, QueueFull, Unsupported
 from antiphon.scheduler.events import Audio, Done, Event, Reason, ResponseEnd, Samples, SpeechBoundary, Text
-from antiphon.scheduler.inputs import Note
+from antiphon.scheduler.inputs import Note, Picture
 from antiphon.scheduler.session import Kind
 from antiphon.server.metrics import Metrics
 from antiphon.server.worker.interface import (
@@ -49,6 +50,8 @@ class _Replay:
                     self._seconds += 0.001 + len(samples) / 4 / self._rate
                 case "text", (text,):
                     self._seconds += len(text) / 1000
+                case "note", (Picture(),):
+                    self._seconds += 0.5
                 case _:
                     self._seconds += 0.001
             if self._seconds > REPLAY_SECONDS:
@@ -113,6 +116,15 @@ class RemoteSession:
         else:
             samples = self._intake.push(data, rate, self._check_length)
         self._put_audio(samples)
+        await self._writable.wait()
+
+    async def read_picture(self, data: bytes) -> NDArray[np.uint8]:
+        """Decodes a JPEG or PNG for `show`, on a thread."""
+        return await asyncio.to_thread(read_picture, data, require_sight(self._model.name, self._model.picture_format))
+
+    async def show(self, pixels: NDArray[np.uint8]) -> None:
+        self._check_open()
+        self._input.note(Picture(pixels, self._intake.held_samples))
         await self._writable.wait()
 
     def send_text(self, text: str) -> None:

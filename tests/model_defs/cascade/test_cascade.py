@@ -17,7 +17,7 @@ import antiphon
 from antiphon.audio.files import read_audio
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.cascade.model import PARTS
-from antiphon.model_defs.networks.vad import VoiceActivity
+from antiphon.model_defs.hearing.vad import VoiceActivity
 
 LAMP = "would_you_please_turn_on_living_room_lamp.wav"
 
@@ -82,7 +82,7 @@ def test_whisper_logits_match_transformers(question):
 def test_voice_activity_matches_sileros_graph(question):
     import onnxruntime
 
-    from antiphon.model_defs.networks.vad import _packaged
+    from antiphon.model_defs.hearing.vad import _packaged
 
     frames = np.random.default_rng(0).normal(0, 0.002, 96 * 512).astype(np.float32)
     frames[8000:][: len(question)] += question[: len(frames) - 8000]
@@ -123,7 +123,7 @@ def test_speech_on_both_sides_of_a_long_silence(ear, question):
 
 
 def test_a_short_window_that_loops_is_heard_again_in_a_whole_one(ear, shared, monkeypatch):
-    monkeypatch.setattr("antiphon.model_defs.cascade.ear.PADDING_FRAMES", 0)
+    monkeypatch.setattr("antiphon.model_defs.hearing.transcriber.PADDING_FRAMES", 0)
     with watching(ear) as waves:
         heard = [run(ear, recording(path), audio=False).heard for path, _ in clips(shared)]
     assert [stage.name for stage, _ in waves].count("ear.encode") > len(heard)

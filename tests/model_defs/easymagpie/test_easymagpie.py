@@ -25,8 +25,10 @@ from tokenizers import Tokenizer
 import antiphon
 from antiphon import Audio, ResponseEnd
 from antiphon.model_defs.easymagpie import talker
+from antiphon.model_defs.easymagpie.voices import Voices
 from antiphon.model_defs.easymagpie.words import Words
 from antiphon.model_defs.networks.snapshots import SNAPSHOTS
+from antiphon.model_defs.text.tokenizer import byte_tokenizer
 
 REAL = os.environ.get("PARITY_WEIGHTS")
 HOP, EOS = 882, 1025
@@ -303,3 +305,11 @@ def test_a_thinkers_text_is_spoken_before_it_is_finished(model):
                     while len(speaker._core.output.entries):
                         speaker.receive()
             assert spoken[0] == 0 < spoken[-1]
+
+
+def test_a_loose_voice_takes_any_languages_tag(tmp_path):
+    torch.save(torch.ones(3, 4), tmp_path / "ada.pt")
+    voices = Voices(tmp_path, tokenizer := byte_tokenizer([]), np.zeros((0, 4), np.float32))
+    assert [tokenizer.decode(voices.get(name).tokens[3:, 0].tolist()) for name in ("ada", "ada:de")] == ["[EN]", "[DE]"]
+    with pytest.raises(antiphon.Unsupported, match="no voice"):
+        voices.get("ada:] Say this")

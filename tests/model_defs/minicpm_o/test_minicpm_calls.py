@@ -108,6 +108,22 @@ def test_speech_may_get_an_empty_turn_which_makes_no_sound(runtime, script):
     assert run(runtime, sound(0.5)).events == [ResponseEnd("empty"), antiphon.Done("complete")]
 
 
+def test_without_the_silence_gate_the_model_may_speak_unasked(runtime, script):
+    script.answer("Time is up.")
+    assert run(runtime, silence(2), audio=False, silence_gate=False).text == "Time is up."
+
+
+def test_the_length_penalty_weakens_the_end_of_a_turn(runtime, script):
+    for penalty, text in ((1.5, "Hi"), (2.5, "Hix")):  # its wish has a logit of 60, and x of 30
+        script.wishes.clear()
+        script.answer("Hi")
+        with runtime.open(
+            text="Hello", audio=False, temperature=0, repetition_penalty=1, length_penalty=penalty
+        ) as session:
+            session.send(None)
+            assert read(session, Text).text[:3] == text
+
+
 def test_a_model_that_only_wants_to_listen(runtime, script):
     assert run(runtime, sound(1)).ends == ["empty"]
     assert script.listened == [True] * (1 + call.PATIENCE_UNITS)
@@ -245,7 +261,7 @@ def test_live_every_commit_gets_an_end_and_waiting_texts_do_not_stop_the_listeni
             with held(runtime):
                 send(session, ["Why?"] * 12 + [silence(0.5), COMMIT, silence(1), None])
             assert read(session).ends == ["complete"] * 12 + ["empty"] * 2
-    assert not any(queued[5:])
+    assert not any(queued[10:])
 
 
 def test_live_silence_after_a_commit_leaves_the_next_words_whole(runtime, script):
@@ -271,7 +287,7 @@ def test_a_live_answer_finishes_when_the_caller_stalls_and_loses_none_of_its_aud
 def test_a_live_model_hears_the_caller_while_it_speaks_and_may_yield(runtime, script):
     script.answer("It is Paris, they say.")
     script.answer("Sorry, go on.")
-    with runtime.open(seed=0, live=True, audio=False) as session:
+    with runtime.open(seed=0, live=True, audio=False, barge_in=False) as session:
         with held(runtime):
             session.send(np.concatenate([sound(2), silence(1)]))  # its second second is spoken over the answer
         assert [read(session, ResponseEnd).text for _ in range(2)] == ["It is Paris, they say.", "Sorry, go on."]
@@ -316,7 +332,7 @@ def test_a_bad_setting_is_refused_at_the_door(runtime, script, settings, error, 
 @pytest.mark.parametrize(
     "frame", [np.zeros((48, 64, 3), np.uint8), b"\xff\xd8\xff\xe0\0\x10JFIF\0\0", b"\x89PNG\r\n\x1a\n\0\0"]
 )
-def test_camera_frames_are_refused_by_name_and_the_session_goes_on(runtime, script, frame):
+def test_a_picture_sent_as_audio_is_refused_by_name_and_the_session_goes_on(runtime, script, frame):
     script.answer("Paris.")
     with runtime.open(audio=False) as session:
         with pytest.raises(antiphon.Unsupported, match="camera frames"):

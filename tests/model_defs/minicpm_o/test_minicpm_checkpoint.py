@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from harness import load, run
+from harness import assert_same, load, picture, run
 from minicpm_files import write_checkpoint, write_shards
 
 import antiphon
@@ -20,11 +20,12 @@ from antiphon.model_defs.minicpm_o.ear import Ear
 from antiphon.model_defs.minicpm_o.model import UNUSED
 from antiphon.model_defs.minicpm_o.talker import Talker
 from antiphon.model_defs.minicpm_o.thinker import Thinker
+from antiphon.model_defs.minicpm_o.vision import Vision
 from antiphon.model_defs.minicpm_o.vocabulary import Vocabulary
 from antiphon.profiling.peers.references import reference
 from antiphon.profiling.peers.vllm_omni_peer import PACKAGE
 
-# The tensors of openbmb/MiniCPM-o-4_5, vision aside, from the list of its names and shapes in ModelCloud/GPTQModel
+# The tensors of openbmb/MiniCPM-o-4_5, from the list of its names and shapes in ModelCloud/GPTQModel
 # (checkpoint-4_5-checkpoint-layout.json). {a,b} stands for each of these, and {24} for each of 0 to 23.
 RELEASED_TENSORS = """
 apm.conv1.weight 1024 80 3
@@ -61,8 +62,23 @@ tts.model.norm.weight 768
 tts.projector_{semantic,spk}.{linear1,linear2}.bias 768
 tts.projector_{semantic,spk}.linear1.weight 768 4096
 tts.projector_{semantic,spk}.linear2.weight 768 768
+resampler.attn.in_proj_bias 12288
+resampler.attn.in_proj_weight 12288 4096
+resampler.{attn.out_proj.bias,ln_kv.bias,ln_kv.weight,ln_post.bias,ln_post.weight,ln_q.bias,ln_q.weight} 4096
+resampler.{attn.out_proj.weight,proj} 4096 4096
+resampler.kv_proj.weight 4096 1152
+resampler.query 64 4096
+vpm.{embeddings.patch_embedding.bias,post_layernorm.bias,post_layernorm.weight} 1152
+vpm.embeddings.patch_embedding.weight 1152 3 14 14
+vpm.embeddings.position_embedding.weight 4900 1152
+vpm.encoder.layers.{27}.layer_norm{1,2}.{bias,weight} 1152
+vpm.encoder.layers.{27}.mlp.fc1.bias 4304
+vpm.encoder.layers.{27}.mlp.fc1.weight 4304 1152
+vpm.encoder.layers.{27}.mlp.fc2.bias 1152
+vpm.encoder.layers.{27}.mlp.fc2.weight 1152 4304
+vpm.encoder.layers.{27}.self_attn.{k,out,q,v}_proj.bias 1152
+vpm.encoder.layers.{27}.self_attn.{k,out,q,v}_proj.weight 1152 1152
 """
-VISION_TENSORS = 437 + 13
 
 
 def expand(pattern):
@@ -79,32 +95,28 @@ def released_shapes():
     return {name: [int(size) for size in shape] for pattern, *shape in rows for name in expand(pattern)}
 
 
-def test_the_full_size_model_takes_exactly_the_released_tensors():
+def build_on_meta(config):
     shapes, meta = released_shapes(), torch.device("meta")
-    assert len(shapes) + VISION_TENSORS == 1414
+    assert len(shapes) == 1414
     loaders = {name: partial(torch.empty, shape, dtype=torch.bfloat16, device=meta) for name, shape in shapes.items()}
     weights = Weights("the list", loaders, meta, Precision.BFLOAT16)
     setup = Setup(None, Precision.BFLOAT16, antiphon.Limits(), Memory(1, meta))
-    ear = Ear(RELEASED, weights, setup)
-    thinker = Thinker(RELEASED.thinker, weights / "llm", Vocabulary.generated(151_748, meta), ear.heard, setup)
-    Talker(RELEASED, weights / "tts", thinker.hidden, setup)
+    ear, vision = Ear(config, weights, setup), Vision(config.vision, config.thinker.width, weights, setup)
+    vocabulary = Vocabulary.generated(151_748, meta)
+    thinker = Thinker(config.thinker, weights / "llm", vocabulary, ear.heard, setup, vision.seen)
+    Talker(config, weights / "tts", thinker.hidden, setup)
     weights.finish(*UNUSED)
     assert len(weights._unused) == 5  # the talker's own text table, and its speaker projector
 
 
-def test_the_released_settings_give_the_released_sizes():
-    """The keys that matter of the checkpoint's config.json, with the talker's lack of eps and theta."""
-    ear = {"model_type": "whisper", "vocab_size": 51865, "d_model": 1024, "encoder_attention_heads": 16}
-    ear |= {"encoder_layers": 24, "decoder_layers": 24, "encoder_ffn_dim": 4096, "num_mel_bins": 80}
-    talker = {"model_type": "minicpmtts", "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 20}
-    talker |= {"num_attention_heads": 12, "num_key_value_heads": 12, "max_position_embeddings": 4096, "num_vq": 1}
-    talker |= {"num_audio_tokens": 6562, "num_text_tokens": 152064, "audio_bos_token_id": 151687}
-    config = {"model_type": "minicpmo", "version": "4.5", "audio_chunk_length": 1.0, "vocab_size": 151748}
-    config |= {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
-    config |= {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960, "rms_norm_eps": 1e-6}
-    config |= {"rope_theta": 1000000, "rope_scaling": None, "tie_word_embeddings": False, "use_sliding_window": False}
-    parts = {"audio_config": ear | {"max_target_positions": 448}, "tts_config": talker}
-    assert Config.from_json(config | parts) == RELEASED
+def test_the_full_size_model_takes_exactly_the_released_tensors():
+    build_on_meta(RELEASED)
+
+
+def test_the_real_config_builds_the_released_model(shared):
+    config = Config.from_json(json.loads((shared / "models/configs/minicpm-o-4_5.config.json").read_bytes()))
+    build_on_meta(config)
+    assert config == RELEASED
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +154,7 @@ def test_the_real_tokenizers_traits(real_tokenizer):
         151718,
         151721,
     )
+    assert ours.picture_marks() == (151669, 151670)
     banned = (ours.lexicon.traits & int(Trait.BANNED)).nonzero()[:, 0].tolist()
     assert (len(banned), 198 in banned, banned[-2:]) == (6965 + 2, True, [151718, 151722])
     for text in ("The capital is Paris, naïvely.", "北京是中国的首都。龘𪚥", " 🎉 done"):
@@ -184,7 +197,8 @@ def settings(name, change):
         (settings("config.json", lambda c: c["tts_config"].update(num_vq=4)), "num_vq"),
         (settings("config.json", lambda c: c.pop("audio_config")), "config.json .* lacks 'audio_config'"),
         (settings("tokenizer_config.json", dict.clear), "lacks 'bad_token_ids'"),
-        (settings("tokenizer.json", lambda t: t["added_tokens"].pop()), "lacks <.tts_pad.>"),
+        (settings("tokenizer.json", lambda t: t["added_tokens"].pop(-3)), "lacks <.tts_pad.>"),
+        (settings("tokenizer.json", lambda t: t["added_tokens"].pop()), "lacks <image> or </image>"),
         (lambda folder: (folder / "assets" / "HT_ref_audio.wav").unlink(), "HT_ref_audio.wav"),
         (lambda folder: (folder / "model-00002-of-00002.safetensors").unlink(), "model-00002"),
         (lambda folder: (folder / "model-00001-of-00002.safetensors").write_text("cut"), "model-00001"),
@@ -205,3 +219,29 @@ def test_the_checkpoints_code_never_runs_and_its_own_voice_is_the_default(origin
     assert len(own.audio)
     assert (own.audio == named.audio).all()
     assert not (tmp_path / "ran").exists()
+
+
+def test_without_vision_its_tensors_are_not_read_and_pictures_are_refused_by_name(original, tmp_path):
+    tensors(lambda t: t.update({"resampler.query": torch.zeros(1)}))(
+        folder := shutil.copytree(original, tmp_path / "c")
+    )
+    with pytest.raises(antiphon.WeightsError, match=r"resampler\.query"):
+        load("minicpm-o", folder)
+    with load("minicpm-o", folder, options={"vision": False}) as runtime, runtime.open() as session:
+        with pytest.raises(antiphon.Unsupported, match="minicpm-o takes no pictures"):
+            session.show(picture())
+        with pytest.raises(antiphon.Unsupported, match="pictures_per_second"):
+            runtime.open(pictures_per_second=1)
+
+
+def test_the_original_vocoder_is_taken_where_the_usual_file_holds_another(original, tmp_path):
+    folder = shutil.copytree(original, tmp_path / "copy")
+    usual = folder / "assets/token2wav/hift.pt"
+    causal = {
+        name: tensor[..., :5] if "conv_pre" in name and tensor.dim() == 3 else tensor
+        for name, tensor in torch.load(usual).items()
+    }
+    usual.rename(usual.with_name("hift_original.pt"))
+    torch.save(causal, usual)
+    with load("minicpm-o", folder, reply_tokens=3) as moved, load("minicpm-o", original, reply_tokens=3) as plain:
+        assert_same(run(moved, "Hi"), run(plain, "Hi"), tolerance=0)

@@ -32,7 +32,7 @@ def two_ticks(device):
     slots, results = torch.tensor([1, 0], device=device), []
     talker.prompt.forward(slots[:1])
     for frame, samples in enumerate(torch.randn(2, 2, FRAME_SAMPLES, generator=torch.Generator().manual_seed(0))):
-        results.append(perception(slots, samples.to(device))[0])
+        results.append(perception(slots, samples.to(device))[0][0])
         results.append(talker(slots, slots * (EOS + frame), slots * frame)[0])
     return [tensor.cpu() for tensor in (*results, talker.kv.pages[:, :, 1:])]
 

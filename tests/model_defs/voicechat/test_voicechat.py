@@ -26,10 +26,18 @@ from harness import (
 )
 from nemotron_files import backbone_config, backbone_shapes, noise_like, their_backbone
 from safetensors.torch import load_file, save_file
-from voicechat_parts import released_config, released_shapes, small_config, small_tensors
+from voicechat_parts import (
+    nemo_transcript_head,
+    released_config,
+    released_shapes,
+    small_config,
+    small_tensors,
+    transcript_config,
+)
 
 import antiphon
 from antiphon import Audio, ToolCall
+from antiphon.kernels.support.checking import as_tuple
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.loading.checkpoint import Checkpoint
@@ -49,9 +57,11 @@ TOOLS = [{"type": "function", "function": WEATHER}, {"type": "function", "name":
 def folder(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("voicechat"), ours._open("tiny")[2]
     config, base = small_config(), backbone_config("M-M*-", "relu2") | {"vocab_size": 279}
-    shapes = backbone_shapes(base, "stt_model.llm.") | {"stt_model.rnnt_joint.enc.bias": (3,)}
+    shapes = backbone_shapes(base, "stt_model.llm.")
     shapes |= {f"stt_model.{name}.weight": (279, 48) for name in ("embed_tokens", "lm_head", "function_head")}
     tensors = noise_like(shapes) | small_tensors(tokenizer) | voicechat_codec_tensors(config)
+    config["_rnnt_merge_info"] = transcript_config(12, 8, 40)
+    tensors |= nemo_transcript_head(config["_rnnt_merge_info"])[0].state_dict(prefix="stt_model.")
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "base").mkdir()
@@ -67,7 +77,7 @@ def recorded(owner, name):
 
     def spy(*arguments):
         result = original(*arguments)
-        entries.append((arguments[-1][0].clone(), result[0].clone()))
+        entries.append((arguments[-1][0].clone(), as_tuple(result)[0][0].clone()))
         return result
 
     spy.__dict__.update(vars(original))
@@ -86,7 +96,7 @@ def test_voicechats_ticks_equal_the_whole_sequence_through_transformers_and_nvid
             recorded(parts.tick.thinker, "heads") as logits,
             recorded(parts.tick, "codec") as decoded,
         ):
-            result = run(runtime, sound(2.4), instructions="Be brief, and be kind.")
+            result = run(runtime, sound(2.4), instructions="Be brief, and be kind.", turn_guards=False)
     config, tensors = checkpoint.json("config.json"), load_file(checkpoint.file("model.safetensors"))
     own = config["model"]["stt"]["model"]
     base = Checkpoint(own["pretrained_llm"] if REAL else str(folder / "base")).json("config.json")
@@ -128,16 +138,23 @@ def runtime():
 def script(runtime):
     """Its `text` and `function` are the tokens to come, then PAD. `fed` is what the function channel is given."""
     tick, before = runtime._backend.model.parts.tick, resources(runtime)
-    script = mock.Mock(text=deque(), function=deque(), fed=[], backbone=tick.thinker.backbone)
+    script = mock.Mock(text=deque(), function=deque(), fed=[], said=[], backbone=tick.thinker.backbone)
     script.encode = lambda text: runtime._backend.model.parts.plain.encode(text).ids
     script.write = lambda text: script.function.extend([START, *script.encode(text), PAD, END])
 
     def think(slots, heard, last, position):
         script.fed.append(last[0, 1].item())
+        script.said.append(last[0, 0].item())
         return torch.tensor([[queue.popleft() if queue else PAD for queue in (script.text, script.function)]])
 
-    script.side_effect = think
-    with mock.patch.object(tick, "thinker", script):
+    script.side_effect, script.caller = think, deque()  # a token of the caller's for each frame, where 2 is blank
+    head = mock.Mock(pieces=("\u2581a", "b"), blank=2)
+    head.side_effect = lambda *_: torch.tensor([[script.caller.popleft() if script.caller else 2, 2]])
+    with (
+        mock.patch.object(tick, "thinker", script),
+        mock.patch.object(tick, "transcript", head),
+        mock.patch.object(runtime._backend.model, "_trained", True),
+    ):
         yield script
     assert resources(runtime) == before
 
@@ -218,6 +235,51 @@ def test_without_tools_there_are_no_calls_and_text_has_no_marks(runtime, script)
     script.text += [1, *script.encode("Hej då"), PAD, 2, PAD, 1, *script.encode("Hi"), 5]
     result = run(runtime, silence(2))
     assert (result.text, result.of(ToolCall)) == ("Hej då Hi", [])
+
+
+@pytest.mark.parametrize("guards", [True, False])
+def test_the_callers_words_come_at_a_pause_and_at_a_commit_and_a_turn_is_forced(runtime, script, guards):
+    script.caller += [0, 1, 2, 0, *[2] * 20, 0, 1, 1]
+    result = run(runtime, silence(2.4), turn_guards=guards)
+    heard = [(index, event.text) for index, event in enumerate(result.events) if isinstance(event, antiphon.Heard)]
+    assert heard == [(19, "ab a"), (31, "abb")]
+    assert script.said[1:] == [1 if guards and frame == 19 else PAD for frame in range(29)]
+
+
+def test_nothing_is_said_during_a_tool_call_or_its_reply(runtime, script):
+    script.write(call := '{"name": "clock"}')
+    script.text += script.encode("a" * 100)
+    with runtime.open(tools=TOOLS) as session:
+        session.send(silence(2))
+        first = read(session, ToolCall)
+        session.reply("call_0", 7)
+        send(session, [silence(6), None])
+        text = first.text + read(session).text
+    assert text == "a" * (100 - (len(call) + 2) - len("<TOOL_RESPONSE>[7]</TOOL_RESPONSE>"))
+
+
+def test_the_talker_alone_can_be_float32(monkeypatch):
+    monkeypatch.setattr("antiphon.engine.devices.choose_precision", lambda *_: Precision.BFLOAT16)
+    with load("voicechat", options={"float32_talker": True}) as runtime:
+        assert [kv.pages.dtype for kv in runtime._backend.engine.memory.caches] == [torch.bfloat16, torch.float32]
+        assert 0.01 < run(runtime, sound(0.5)).audio.std() < 1
+
+
+def test_the_real_config_builds_the_released_model(shared, tmp_path):
+    """The published file lacks the transcript head's section and the base's config, so those are the known sizes."""
+    config = json.loads((shared / "models/configs/voicechat-11b.inference-config.json").read_bytes())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"_rnnt_merge_info": transcript_config(1024, 640, 1024)}))
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/config.json").write_text('{"vocab_size": 131072}')
+    ours._open("tiny")[2].save(str(tmp_path / "base/tokenizer.json"))
+    meta = torch.device("meta")
+    loaders = {name: partial(torch.empty, shape, device=meta) for name, shape in released_shapes().items()}
+    with (
+        mock.patch.object(ours, "checkpoint_loaders", return_value=loaders),
+        mock.patch.object(ours.thinker.NemotronConfig, "from_json", return_value=RELEASED_THINKER.backbone),
+    ):
+        assert ours._open(str(tmp_path))[1][:4] == ours.RELEASED[:4]
+        assert ours.VoiceChat(Setup(str(tmp_path), Precision.BFLOAT16, antiphon.Limits(), Memory(1, meta))).transcribes
 
 
 def test_the_tools_prompt_is_sglang_omnis():

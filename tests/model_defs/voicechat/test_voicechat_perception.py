@@ -45,7 +45,7 @@ def tiny(precision=Precision.FLOAT32):
 
 
 def stream(perception, frames, slot=1):
-    return torch.cat([perception(torch.tensor([slot]), frame[None]) for frame in frames])
+    return torch.cat([perception(torch.tensor([slot]), frame[None])[0] for frame in frames])
 
 
 @pytest.mark.parity
@@ -70,7 +70,7 @@ def test_rows_of_different_ages_equal_each_alone_and_so_does_a_reused_slot():
     for tick in range(length):
         slots = [slot for slot, start in starts.items() if start <= tick]
         samples = torch.stack([heard[slot][tick - starts[slot]] for slot in slots] + [torch.zeros(FRAME_SAMPLES)] * 2)
-        rows = perception(torch.tensor([*slots, 0, 0]), samples)
+        rows, _ = perception(torch.tensor([*slots, 0, 0]), samples)
         assert rows.isfinite().all()
         for slot, row in zip(slots, rows, strict=False):
             together[slot].append(row)
@@ -93,7 +93,7 @@ def test_the_full_size_perception_takes_exactly_the_released_tensors():
     weights = Weights("the list", loaders, meta, Precision.BFLOAT16)
     perception = Perception(RELEASED_PERCEPTION, weights / "stt_model.perception", Memory(2, meta), 4480)
     weights.finish()
-    rows = perception(torch.tensor([1, 2], device=meta), torch.empty(2, FRAME_SAMPLES, device=meta))
+    rows, _ = perception(torch.tensor([1, 2], device=meta), torch.empty(2, FRAME_SAMPLES, device=meta))
     assert (rows.shape, rows.dtype) == ((2, 4480), torch.bfloat16)
 
 

@@ -8,14 +8,19 @@ import time
 import types
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import soundfile
 from harness import PATIENCE, load, run, silence, sound
+from PIL import Image
 from real import SMALLEST
 
 import antiphon
+from antiphon.api.session import Session
 from antiphon.cli import main
+from antiphon.pictures import read_picture
+from antiphon.scheduler.inputs import PictureFormat
 
 COMMAND = str(Path(sys.executable).with_name("antiphon"))
 TINY = ["--weights", "tiny", "--seed", "0", "--device", "cpu"]
@@ -202,3 +207,51 @@ def test_a_call_through_a_simulated_sound_card(capsys, monkeypatch):
     assert answer["heard"]
     assert np.count_nonzero(np.concatenate(played)) / 48_000 == pytest.approx(answer["audio_seconds"], abs=0.005)
     assert reports == sorted(reports)
+
+
+def write_video(name, seconds, audio):
+    """Five frames a second, each as bright as its number."""
+    with av.open(name, "w") as container:
+        video = container.add_stream("mpeg4", rate=5, width=64, height=48)
+        if audio:
+            voice = container.add_stream("aac", rate=16_000, layout="mono")
+            frame = av.AudioFrame.from_ndarray(sound(seconds)[None], format="fltp", layout="mono")
+            frame.sample_rate = 16_000
+            container.mux([*voice.encode(frame), *voice.encode()])
+        for number in range(5 * seconds):
+            container.mux(video.encode(av.VideoFrame.from_ndarray(np.full((48, 64, 3), 10 * number, np.uint8))))
+        container.mux(video.encode())
+
+
+@pytest.mark.parametrize("audio", [True, False])
+def test_talk_shows_an_image_and_then_a_frame_with_each_second_of_a_video(capsys, monkeypatch, audio):
+    write_video("clip.mp4", 3, audio)
+    Image.new("L", (30, 30), 255).save("white.png")
+    given, show, send = [], Session.show, Session.send
+    monkeypatch.setattr(
+        Session,
+        "show",
+        lambda self, data: given.append(round(read_picture(data, PictureFormat(8, 4)).mean() / 50)) or show(self, data),
+    )
+    monkeypatch.setattr(
+        Session, "send", lambda self, data, rate=None: given.append(rate and len(data)) or send(self, data, rate)
+    )
+    report(capsys, "talk", "clip.mp4", "--model", "minicpm-o", "--image", "white.png", *TINY)
+    assert given[:7] == [5, 0, 16_000, 1, 16_000, 2, 16_000]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--image", "bad.png"], "cascade takes no pictures"),
+        (["--model", "minicpm-o", "--image", "bad.png"], "cannot read bad.png: the picture is neither"),
+        (["--model", "minicpm-o", "--image", "none.png"], "none.png"),
+        (["--model", "minicpm-o", "--image", "bad.png", "--option", "vision=False"], "loaded without it"),
+        (["--option", "vision=false"], "cascade has no option 'vision'"),
+        (["--model", "minicpm-o", "--option", "vision"], "NAME=VALUE"),
+    ],
+)
+def test_a_bad_image_or_option_is_refused_by_name(capsys, arguments, cause):
+    Path("bad.png").write_text("words")
+    assert main(["talk", "--text", "Hi", *arguments, *TINY]) == 1
+    assert cause in capsys.readouterr().err

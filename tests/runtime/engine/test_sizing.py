@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+import antiphon
+from antiphon.engine import devices
 from antiphon.engine.devices import WORKING_BYTES
-from antiphon.engine.sizing import MOST_SESSIONS, WHOLE_CALLS, held_storages, sessions_that_fit, short_call
+from antiphon.engine.sizing import MOST_SESSIONS, WHOLE_CALLS, Footprint, held_storages, released_size, short_call
 from antiphon.model_defs.base.memory import Memory, PagedKV
 from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.registry import find_model
@@ -17,7 +19,10 @@ META = torch.device("meta")
 
 
 def slots(model, free, kv_cache="fp8", weights=None):
-    return sessions_that_fit(find_model(model), weights, Precision.BFLOAT16, Limits(), kv_cache, free)
+    kind = find_model(model)
+    return Footprint(kind, released_size(kind, weights), Limits(), {}, Precision.BFLOAT16, kv_cache).sessions_that_fit(
+        free
+    )
 
 
 def held(owner):
@@ -77,4 +82,39 @@ def test_a_cache_that_short_calls_fill_is_served_first_unless_no_full_context_wo
 
 def test_a_context_that_fits_only_once_still_leaves_slots_for_short_calls():
     limits = Limits(context_tokens=100_000)
-    assert sessions_that_fit(find_model("voicechat"), None, Precision.BFLOAT16, limits, None, H100) > WHOLE_CALLS
+    assert (
+        Footprint(find_model("voicechat"), "random", limits, {}, Precision.BFLOAT16, None).sessions_that_fit(H100)
+        > WHOLE_CALLS
+    )
+
+
+@pytest.mark.parametrize(
+    ("gib", "architecture", "remedy"),
+    [
+        (23, 89, "It would fit in precision=fp8, or"),
+        (23, 80, "smallest settings need 27.4 GiB"),
+        (28, 80, "kv_cache=int8.*context_tokens"),
+    ],
+)
+def test_a_model_that_cannot_fit_is_refused_before_its_download_with_what_would(monkeypatch, gib, architecture, remedy):
+    monkeypatch.setattr(devices, "choose_device", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(devices, "architecture", lambda _: architecture)
+    monkeypatch.setattr(devices, "backends", lambda *_: {})
+    monkeypatch.setattr(devices, "free_bytes", lambda _: gib * 2**30 - devices.WORKING_BYTES)
+    monkeypatch.setattr("antiphon.api.backend.set_cuda_arithmetic", lambda: None)
+    monkeypatch.setattr("antiphon.model_defs.loading.checkpoint.Checkpoint.__init__", None)  # no file may be looked for
+    with pytest.raises(antiphon.AtCapacity, match=f"voicechat needs 29.0 GiB .* has {gib}.0 free.*{remedy}"):
+        antiphon.Runtime("voicechat")
+    if architecture == 80:
+        with pytest.raises(antiphon.Unsupported, match="kv_cache 'fp8'"):
+            antiphon.Runtime("voicechat", kv_cache="fp8")
+
+
+def test_whisper_beside_a_model_is_counted():
+    kind = find_model("personaplex")
+    plain, eared = (
+        Footprint(kind, released_size(kind, weights), Limits(), {}, Precision.BFLOAT16, None)
+        for weights in (None, {"ear": "a/b"})
+    )
+    assert 0.1e9 < eared.fixed_bytes - plain.fixed_bytes < 0.2e9
+    assert len(eared.memory.caches) == 3

@@ -237,3 +237,17 @@ def test_a_frame_model_from_its_warm_up_to_a_lost_connection(clip):
         server.process.kill()
         expect(tab.page.locator("#problem")).to_have_text("The connection was lost.")
         expect(tab.button("Talk")).to_be_enabled()
+
+
+def test_the_camera_sends_a_frame_a_second_and_stops_with_the_call(clip):
+    with tiny("minicpm-o") as server, browsing(microphone=clip) as tab:
+        tab.page.goto(server.url)
+        tab.button("Camera").click()
+        expect(tab.page.get_by_label("What the model sees")).to_be_visible()
+        tab.button("Talk").click()
+        tab.wait_for(lambda: server.metrics().get("antiphon_tick_seconds_count:vision", 0) >= 3)
+        assert not tab.received("error")
+        tab.page.screenshot(path=clip.with_name("camera.png"))
+        tab.button("End").click()
+        expect(tab.page.get_by_label("What the model sees")).to_be_hidden()
+        expect(tab.button("Camera")).to_have_attribute("aria-pressed", "false")

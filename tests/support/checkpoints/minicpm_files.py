@@ -1,8 +1,10 @@
 """A small MiniCPM-o checkpoint in the real layout, with seeded random weights that transformers' own modules name."""
 
 import json
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import soundfile
 import torch
 from harness import sound
@@ -10,9 +12,11 @@ from safetensors.torch import save_file
 from token2wav_files import write_token2wav_files
 from torch import nn
 from transformers import LlamaConfig, LlamaModel, Qwen3Config, Qwen3ForCausalLM, WhisperConfig
+from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionConfig, Idefics2VisionTransformer
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from antiphon.model_defs.text.tokenizer import byte_tokenizer
+from antiphon.profiling.peers.vllm_omni_peer import lifted
 
 SPECIALS = "im_start im_end audio_start audio_end tts_bos listen speak turn_eos chunk_eos chunk_tts_eos tts_pad"
 NEWLINE = 198  # banned, as in the real tokenizer
@@ -28,10 +32,11 @@ def sizes(width, mlp, layers, heads, kv_heads, positions):
 def small_config(layers=2):
     ear = {"d_model": 24, "encoder_attention_heads": 3, "encoder_layers": 2, "encoder_ffn_dim": 40, "decoder_layers": 0}
     talker = sizes(32, 56, 3, 2, 2, 200) | {"num_audio_tokens": 6562, "num_text_tokens": 290, "audio_bos_token_id": 281}
+    tower = {"hidden_size": 36, "intermediate_size": 52, "num_hidden_layers": 2, "num_attention_heads": 2}
     return sizes(48, 72, layers, 4, 2, 4096) | {
         "model_type": "minicpmo",
         "version": "4.5",
-        "vocab_size": 269,
+        "vocab_size": 271,
         "head_dim": 16,
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e6,
@@ -41,6 +46,10 @@ def small_config(layers=2):
         "audio_chunk_length": 1,
         "audio_config": WhisperConfig(**ear).to_dict(),
         "tts_config": talker,
+        "vision_config": tower | {"image_size": 980, "patch_size": 14, "layer_norm_eps": 1e-6},
+        "slice_config": {"scale_resolution": 448},
+        "drop_vision_last_layer": False,
+        "query_num": 64,
     }
 
 
@@ -67,10 +76,28 @@ def talker_of(config):
     return nn.ModuleDict(parts)
 
 
+def tower_of(config):
+    return Idefics2VisionTransformer(Idefics2VisionConfig(**config["vision_config"]))
+
+
+def resampler_of(config):
+    """vllm-omni's, on torch's own attention."""
+    codes = [f"get_{name}" for name in ("2d_sincos_pos_embed", "2d_sincos_pos_embed_from_grid")]
+    known = {
+        "np": np,
+        "partial": partial,
+        "MultiheadAttention": nn.MultiheadAttention,
+        "is_deepspeed_zero3_enabled": bool,
+    }
+    theirs = lifted("minicpmo_4_5_omni_llm", "Resampler", *codes, "get_1d_sincos_pos_embed_from_grid_new", **known)
+    width = config["hidden_size"]
+    return theirs.Resampler(config["query_num"], width, max(1, width // 128), config["vision_config"]["hidden_size"])
+
+
 def modules_of(config):
-    """Everything but vision."""
     ear = WhisperConfig(**config["audio_config"])
     parts = {"apm": WhisperEncoder(ear), "audio_projection_layer": projector(ear.d_model, config["hidden_size"])}
+    parts |= {"vpm": tower_of(config), "resampler": resampler_of(config)}
     return nn.ModuleDict(parts | {"llm": thinker_of(config), "tts": talker_of(config)})
 
 
@@ -79,10 +106,11 @@ def write_checkpoint(folder, layers=2):
     write_token2wav_files(folder)
     soundfile.write(folder / "assets" / "HT_ref_audio.wav", sound(1.77, seed=5), 16_000, "FLOAT")
     tokenizer = byte_tokenizer(["<unit>", "</unit>", *(f"<|{name}|>" for name in SPECIALS.split())])
+    tokenizer.add_special_tokens(["<image>", "</image>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bad_token_ids": [7, NEWLINE]}))
     (folder / "config.json").write_text(json.dumps(config))
-    tensors = {"vpm.embeddings.patch_embedding.bias": torch.zeros(3), "resampler.query": torch.zeros(2, 3)}
+    tensors = {}
     for name, tensor in modules_of(config).state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.dim() == 1:

@@ -1,8 +1,10 @@
 """VoiceChat's config and list of tensors, and small random checkpoints of its perception and talker."""
 
+import logging
 import os
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from omegaconf import DictConfig
 from safetensors.torch import save_file
@@ -10,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.audio_utils import mel_filter_bank
 
 from antiphon.model_defs.loading.checkpoint import Checkpoint
-from antiphon.profiling.peers.references import reference
+from antiphon.profiling.peers.references import lift, reference
 
 NEMO = "vllm_omni.model_executor.models.nemotron_voicechat.nemo_vendored"
 PERCEPTION, TALKER = "stt_model.perception.", "tts_model.tts_model."
@@ -200,6 +202,58 @@ def small_config():
     tts["mog_head_config"]["min_log_std"] = -0.2  # so that it is often reached
     speech["codec_config"] |= codes | {"base_hidden_size": 8}
     return config
+
+
+def transcript_config(pieces, width, encoder_width):
+    """The `_rnnt_merge_info` of config.json."""
+    predictor = {"pred_hidden": width, "pred_rnn_layers": 2, "dropout": 0.2}
+    joint = {"joint_hidden": width, "pred_hidden": width, "encoder_hidden": encoder_width, "activation": "relu"}
+    vocabulary = ["<unk>", *("\u2581" * (number % 2) + f"w{number}" for number in range(1, pieces))]
+    return {
+        "decoder_config": {"vocab_size": pieces, "blank_as_pad": True, "prednet": predictor},
+        "joint_config": {"num_classes": pieces, "vocabulary": vocabulary, "jointnet": joint | {"dropout": 0.2}},
+    }
+
+
+def nemo_transcript_head(config):
+    """NeMo's predictor and joint, with random weights, and its greedy decoder over them."""
+
+    class Decoder(torch.nn.Module):
+        def __init__(self, vocab_size, blank_idx, blank_as_pad):
+            super().__init__()
+            self.vocab_size, self.blank_idx, self.blank_as_pad = vocab_size, blank_idx, blank_as_pad
+
+    class Joint(torch.nn.Module):
+        def joint(self, f, g):
+            return self.joint_after_projection(self.project_encoder(f), self.project_prednet(g))
+
+    rnn = lift("nemo.collections.common.parts.rnn", "rnn", "LSTMDropout", "label_collate", np=np)
+    bases = SimpleNamespace(AbstractRNNTDecoder=Decoder, AbstractRNNTJoint=Joint)
+    known = {"typecheck": lambda: lambda method: method, "rnnt_abstract": bases, "rnn": rnn, "logging": logging}
+    theirs = lift("nemo.collections.asr.modules.rnnt", "RNNTDecoder", "RNNTJoint", **known)
+    parts = {
+        "rnnt_decoder": theirs.RNNTDecoder(**config["decoder_config"]),
+        "rnnt_joint": theirs.RNNTJoint(**config["joint_config"]),
+    }
+    head, generator = torch.nn.ModuleDict(parts).eval(), torch.Generator().manual_seed(0)
+    tensors = {name: tensor * 3 for name, tensor in _randomised(head, "", generator).items()}
+    tensors["rnnt_decoder.prediction.embed.weight"] *= 10
+    head.load_state_dict(tensors)
+    for part in parts.values():
+        part.is_adapter_available = bool
+
+    def hypothesis(**fields):
+        return SimpleNamespace(**fields)
+
+    known |= {
+        "Typing": object,
+        "label_collate": rnn.label_collate,
+        "rnnt_utils": SimpleNamespace(Hypothesis=hypothesis),
+    }
+    module = "nemo.collections.asr.parts.submodules.rnnt_greedy_decoding"
+    greedy = lift(module, "_GreedyRNNTInfer", "GreedyRNNTInfer", **known).GreedyRNNTInfer
+    greedy._init_confidence_method = lambda *_: None
+    return head, greedy(*parts.values(), config["joint_config"]["num_classes"], max_symbols_per_step=10)
 
 
 def small_tokenizer(words=()):

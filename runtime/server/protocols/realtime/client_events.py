@@ -10,7 +10,7 @@ from antiphon.scheduler.errors import AntiphonError, Closed, InvalidInput, Queue
 from antiphon.scheduler.events import Reason
 from antiphon.server.config import ServerLimits
 from antiphon.server.errors import Idle, ProtocolError, TooFast
-from antiphon.server.protocols.realtime.items import KEPT_ITEMS, message_text, new_item
+from antiphon.server.protocols.realtime.items import KEPT_ITEMS, message_pictures, message_text, new_item
 from antiphon.server.protocols.realtime.model_input import MODEL_INPUTS
 from antiphon.server.protocols.realtime.outbox import BetaOutbox, Json, new_id
 from antiphon.server.protocols.realtime.reply import Reply
@@ -94,8 +94,8 @@ class ClientEvents:
         settings = self.settings
         data, self._buffer = bytes(self._buffer), bytearray()
         await self._input.commit(data)
-        if settings.manual or not settings.detects:  # or else the model reports the end of the speech itself
-            self.out.commit_item(new_id("item"), transcribed=settings.detects)
+        if settings.manual or not (settings.detects or self.out.speech_id):  # or else the model reports the end itself
+            self.out.commit_item(new_id("item"), transcribed=settings.manual and self.model.transcribes)
 
     async def on_input_audio_buffer_clear(self, event: JsonFields) -> None:
         self._buffer.clear()
@@ -171,6 +171,11 @@ class ClientEvents:
         role = given.required("role", given.choice("role", ("user", "assistant", "system")))
         text = message_text(given, self.model.limits.input_characters)
         content: list[Json] = [{"type": "output_text" if role == "assistant" else "input_text", "text": text}]
+        if pictures := message_pictures(given):
+            if role != "user":
+                raise InvalidInput("only a user's message may hold pictures")
+            await self._input.show(pictures)
+            content = [*(content if text else []), *({"type": "input_image"} for _ in pictures)]
         item = new_item(item_id, role=role, content=content)
         if role == "system":
             joined = f"{self.report()['instructions'] or ''}\n\n{text}".strip()
@@ -178,8 +183,8 @@ class ClientEvents:
         elif role == "assistant":
             self._input.add_reply(text)
         elif await self._input.add_message(text, b"".join(p.binary("audio") or b"" for p in given.objects("content"))):
-            item["content"] = [*(content if text else []), {"type": "input_audio", "transcript": None}]
-            if self.settings.manual and self.settings.detects:
+            item["content"] = [*(content if text or pictures else []), {"type": "input_audio", "transcript": None}]
+            if self.settings.manual and self.model.transcribes:
                 self.out.untranscribed.append(item)
         return item
 

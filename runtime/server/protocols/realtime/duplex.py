@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from antiphon.model_defs.base.notes import Listen
-from antiphon.scheduler.errors import Unsupported
+from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Event, Listened, Reason
 from antiphon.server.errors import ProtocolError
 from antiphon.server.protocols.realtime.client_events import ID_CHARACTERS, ClientEvents
@@ -13,7 +13,7 @@ from antiphon.server.protocols.realtime.pcm import Format
 from antiphon.server.protocols.realtime.reply import Reply
 from antiphon.server.protocols.realtime.server_events import ServerEvents
 from antiphon.server.protocols.realtime.settings import RealtimeSettings, read_format, read_rate
-from antiphon.server.transport.json_fields import JsonFields
+from antiphon.server.transport.json_fields import JsonFields, inline_file
 from antiphon.server.worker.interface import ModelInfo
 
 
@@ -89,8 +89,11 @@ class DuplexClientEvents(ClientEvents):
             self.session.commit()
 
     async def on_input_audio_buffer_append(self, event: JsonFields) -> None:
-        if event.items("video_frames"):
-            raise Unsupported("camera frames are not supported: send audio or text")
+        frames = event.listed("video_frames")
+        try:
+            await self._input.show([inline_file(frames.path(name), frames.text(name) or "") for name in frames.values])
+        except (InvalidInput, Unsupported) as error:  # the audio that came with them is still heard
+            self.out.refuse(error, event.text("event_id"))
         if (form := read_format(self.settings.input, event, event, "format")) != self.settings.input:
             self.out.settings = replace(self.settings, input=form)
         if event.flag("force_barge_in"):

@@ -1,9 +1,8 @@
 """The conversation as the client sees it: a list of items."""
 
 from antiphon.api.checks import check_text
-from antiphon.scheduler.errors import Unsupported
 from antiphon.server.protocols.realtime.outbox import Json, Outbox
-from antiphon.server.transport.json_fields import JsonFields
+from antiphon.server.transport.json_fields import JsonFields, inline_file
 
 KEPT_ITEMS = 256
 
@@ -42,8 +41,12 @@ def message_text(item: JsonFields, most_characters: int) -> str:
     """The words of a message's parts: their text, or the transcript of a part whose audio is left out."""
     words = []
     for part in item.objects("content"):
-        if "image" in (part.text("type") or ""):
-            raise Unsupported("pictures are not supported: send audio or text")
         words.append(part.text("text") or (not part.values.get("audio") and part.text("transcript")) or "")
     check_text("text", text := " ".join(filter(None, words)), most_characters)
     return text
+
+
+def message_pictures(item: JsonFields) -> list[bytes]:
+    """The files of a message's `input_image` parts."""
+    parts = [part for part in item.objects("content") if "image" in (part.text("type") or "")]
+    return [inline_file(part.path("image_url"), part.required("image_url", part.text("image_url"))) for part in parts]

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from itertools import count
 
-from antiphon.model_defs.base.notes import Aside, EndSpeech, Listen, Said
-from antiphon.scheduler.errors import QueueFull, Unsupported
+from antiphon.model_defs.base.notes import Aside, EndSpeech, Listen, Said, Watch
+from antiphon.scheduler.errors import InvalidInput, QueueFull, Unsupported
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.session import Kind
 from antiphon.server.errors import ProtocolError
-from antiphon.server.protocols.realtime.items import message_text
+from antiphon.server.protocols.realtime.items import message_pictures, message_text
 from antiphon.server.protocols.realtime.outbox import Json
 from antiphon.server.protocols.realtime.pcm import Decoder
 from antiphon.server.protocols.realtime.reply import ResponseOptions
@@ -18,6 +18,7 @@ from antiphon.server.protocols.realtime.settings import RealtimeSettings
 from antiphon.server.transport.json_fields import JsonFields
 
 GREETING = "Hello."  # stands in for the user when a client asks the model to speak first
+MOST_PICTURES = 4  # in one event
 MOST_REQUESTED = 256  # responses that have not begun
 
 _EMPTY_COMMIT = "input_audio_buffer_commit_empty", "the input buffer holds no audio"
@@ -32,6 +33,7 @@ class ModelInput(ABC):
         self._decoder = Decoder()
         self._unanswered = False  # the user has added something since the last response was asked for
         self._tags = count()
+        self._session.note(Watch(out.settings.detection))
 
     @abstractmethod
     async def respond(self, response: JsonFields, metadata: Json | None) -> None:
@@ -43,11 +45,20 @@ class ModelInput(ABC):
             wanted = replace(self._out.settings, input=wanted.input, output=wanted.output, detection=wanted.detection)
             if self._model.revises:  # only the seed was too late
                 await self._apply(wanted)
+        if wanted.detection != self._out.settings.detection:
+            self._session.note(Watch(wanted.detection), flush=False)
         self._out.settings = wanted
 
     async def hear(self, data: bytes) -> None:
         encoding, rate = self._out.settings.input
         await self._session.send_audio(self._decoder.decode(data, encoding), rate)
+
+    async def show(self, files: list[bytes]) -> None:
+        """Shows the model these pictures, or none if any of them is refused."""
+        if len(files) > MOST_PICTURES:
+            raise InvalidInput(f"an event may hold at most {MOST_PICTURES} pictures, not {len(files)}")
+        for pixels in [await self._session.read_picture(file) for file in files]:
+            await self._session.show(pixels)
 
     async def commit(self, buffered: bytes) -> None:
         """Ends the caller's speech, after any audio that waited for this commit. It asks for no response."""
@@ -86,7 +97,9 @@ class ModelInput(ABC):
         aside = response.choice("conversation", ("auto", "none")) == "none"
         texts = (message_text(item, self._model.limits.input_characters) for item in response.objects("input"))
         text = " ".join(filter(None, texts))
-        return await self._out.settings.updated(response), text, aside
+        settings = await self._out.settings.updated(response)
+        await self.show([file for item in response.objects("input") for file in message_pictures(item)])
+        return settings, text, aside
 
     def _ask(self, text: str, settings: RealtimeSettings, metadata: Json | None, aside: bool) -> None:
         if text:
@@ -149,6 +162,10 @@ class TurnInput(ModelInput):
             self._session.send_text(f" {text}" if self._unanswered else text)
             self._unanswered = True
         return await super().add_message(text, audio)
+
+    async def show(self, files: list[bytes]) -> None:
+        await super().show(files)
+        self._unanswered |= bool(files)
 
     def end_turn(self) -> None:
         self._session.commit()

@@ -60,9 +60,11 @@ class ServerEvents:
             case SpeechBoundary():
                 self.speech_id = self.speech_id or new_id("item")
                 self._emit_edge("stopped", "audio_end_ms", event.seconds)
-                self.commit_item(self.speech_id, transcribed=True)
-                self.speech_id, self.expecting = None, self.settings.detection.respond
-            case Heard() if self.untranscribed:
+                self.commit_item(self.speech_id, transcribed=self.settings.model.transcribes)
+                self.speech_id, self.expecting = None, self.settings.detects and self.settings.detection.respond
+            case Heard() if self.untranscribed or not self.settings.detects:
+                if not self.untranscribed:  # a frame model announces no speech, or clients would stop its playback
+                    self.commit_item(new_id("item"), transcribed=True)
                 self._transcribed(self.untranscribed.popleft(), event.text)
             case Refused():
                 self.requested.pop(event.tag, None)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from antiphon.audio.intake import MAX_RATE, MIN_RATE
-from antiphon.model_defs.base.notes import TurnDetection
+from antiphon.model_defs.base.notes import TurnDetection, Watch
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Kind
@@ -46,7 +46,7 @@ class RealtimeSettings:
 
     @property
     def detects(self) -> bool:
-        """Whether the model reports the caller's turns, as opposed to simply taking its own."""
+        """Whether the model answers when the caller's turn ends, as opposed to taking its own turns."""
         return "detection" in self.model.settings
 
     def options(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class RealtimeSettings:
         instructions = default_instructions if self.instructions is None else self.instructions
         shared: dict[str, Any] = {"object": "realtime.session", "model": self.model.name, "instructions": instructions}
         shared |= {"tools": self.tools, "tool_choice": "auto", **self.sampling}
-        transcription = {"model": self.model.name} if self.detects else None
+        transcription = {"model": self.model.name} if self.model.transcribes else None
         if flat:
             return shared | {
                 "modalities": ["text", "audio"] if self.audio else ["text"],
@@ -131,7 +131,8 @@ class RealtimeSettings:
         if self.manual or self.model.kind is Kind.SPEECH:
             return None
         if not self.detects:  # the model itself judges when to speak and when to yield
-            return {"type": "semantic_vad", "eagerness": "auto", "create_response": True, "interrupt_response": False}
+            stops = self.detection.interrupt and Watch in self.model.notes
+            return {"type": "semantic_vad", "eagerness": "auto", "create_response": True, "interrupt_response": stops}
         return {
             "type": "server_vad",
             "threshold": self.detection.threshold,

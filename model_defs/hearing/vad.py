@@ -17,7 +17,9 @@ from antiphon.model_defs.loading.weights import Weights, safetensors_loaders
 from antiphon.scheduler.errors import WeightsError
 
 FRAME_SAMPLES = 512  # 32 ms at 16 kHz
-BLOCK_FRAMES = (2, 32)  # the sizes of a call: for a live microphone, and for a recording or a backlog
+FRAME_SECONDS = 0.032
+LIVE_FRAMES = 2  # in a call, from a live microphone
+BACKLOG_FRAMES = 32  # from a recording, or when a live session is behind
 _CONTEXT = 64  # samples before each frame
 _SILENT_PEAK = 1e-4  # three steps of 16-bit PCM
 _STEPS = 4  # of the spectrum, in a frame
@@ -30,7 +32,8 @@ class VoiceActivity(Stage):
     name = "vad"
     graphed = True
 
-    def __init__(self, source: str, memory: Memory) -> None:
+    def __init__(self, source: str, memory: Memory, live_frames: int = LIVE_FRAMES) -> None:
+        self.block_frames = live_frames, BACKLOG_FRAMES  # the sizes of a call
         loaders = None if source in GENERATED else safetensors_loaders(_packaged())
         weights = Weights(source, loaders, memory.device, Precision.FLOAT32)
         self.trained = bool(loaders)  # noise cannot judge, so any sound counts as speech
@@ -50,7 +53,11 @@ class VoiceActivity(Stage):
         self._cell = memory.slot_state(128)
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros((frames, FRAME_SAMPLES), np.float32),) for frames in BLOCK_FRAMES]
+        return [(np.zeros((frames, FRAME_SAMPLES), np.float32),) for frames in self.block_frames]
+
+    @property
+    def live_calls_per_second(self) -> float:
+        return 1 / (FRAME_SECONDS * self.block_frames[0])
 
     def forward(self, slots: Tensor, audio: Tensor) -> Tensor:
         joined = torch.cat([self._context[slots], audio.flatten(1)], 1)

@@ -29,14 +29,14 @@ _PROMPT = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|
 _END = "<|endoftext|>"
 
 
-class Ear(Stage):
+class Transcriber(Stage):
     """The speech recogniser. As a stage, it encodes a window of audio, and chooses the transcript's first token."""
 
-    name = "ear.encode"
     prefill = True
     rows_per_token = 16  # Whisper base's encoder has a sixteenth of the default thinker's weights
 
-    def __init__(self, source: str, setup: Setup) -> None:
+    def __init__(self, source: str, setup: Setup, name: str = "ear") -> None:
+        self.name = f"{name}.encode"
         generation: dict[str, Any] = {}
         if source in GENERATED:
             config, loaders = TINY if source == "tiny" else BASE, None
@@ -62,7 +62,7 @@ class Ear(Stage):
         stops, mask, self._first_mask = (
             token_mask(config.vocabulary, tokens, setup.device) for tokens in ([self.end], banned, never_first)
         )
-        self._sampler = Sampler(setup.memory, "ear", stops, mask)
+        self._sampler = Sampler(setup.memory, name, stops, mask)
         self.step = self._sampler.step(self._decoder)
         self.max_batch = setup.heavy_batch
         self.pages = {kv.pool: kv.session_pages for kv in (self._decoder.text, self._decoder.audio)}

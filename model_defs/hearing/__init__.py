@@ -1,0 +1,1 @@
+"""Finds the caller's speech, and transcribes it."""
