@@ -24,6 +24,7 @@ class Case(NamedTuple):
     kv_cache: KvCache | None = None
     precision: Precision = BF16
     gpu: str = "h100"
+    pictures_per_second: float = 0
     measured: int | None = None  # calls, by `make gpu-check` on that card
 
 
@@ -38,7 +39,10 @@ CASES = (
     Case("minicpm-o"),
     Case("minicpm-o", 30, INT8),
     Case("minicpm-o", 30, INT8, FP8),
+    Case("minicpm-o", 30, INT8, pictures_per_second=1),
     Case("minicpm-o", None, INT8, FP8),
+    Case("minicpm-o", None, INT8, pictures_per_second=1),
+    Case("minicpm-o", 30, INT8, FP8, "l40s"),
     Case("minicpm-o", 30, INT8, FP8, "gb200"),
     Case("voicechat", 120),
     Case("voicechat", 120, INT8),
@@ -52,12 +56,12 @@ CASES = (
 
 
 def calls_row(case: Case) -> Row:
-    loaded = FullSize(case.model, case.precision, case.kv_cache)
+    loaded = FullSize(case.model, case.precision, case.kv_cache, pictures_per_second=case.pictures_per_second)
     report = Planner(loaded).report(case.gpu, case.seconds)
     simulated = simulate(StageCosts(loaded, CARDS[case.gpu]), case.seconds)
     waits = (simulated[f"first_audio_{name}_ms"] for name in ("alone", "p50", "p99"))
     return {
-        "Model": case.model,
+        "Model": case.model + ", camera" * bool(case.pictures_per_second),
         "GPU": case.gpu.upper(),
         "Calls of": f"{case.seconds} s" if case.seconds else "Full length",
         "Pages": case.kv_cache or (BF16 if report["page_bytes"] else "none"),

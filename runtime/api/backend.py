@@ -26,7 +26,7 @@ from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import Clip, Model, Setup, Sources, computing_on
 from antiphon.model_defs.base.settings import Settings
 from antiphon.model_defs.loading.checkpoint import GENERATED
-from antiphon.model_defs.registry import find_model, name_of
+from antiphon.model_defs.registry import MODELS, find_model, name_of
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.limits import CPU_PACE, GPU_PACE, Limits
 from antiphon.scheduler.scheduler import Scheduler
@@ -86,7 +86,8 @@ class Backend:
             set_cuda_arithmetic()
         limits = limits or Limits()
         live = sessions = limits.sessions or kind.sessions[where.type]
-        if cuda and not limits.pages:  # counted on meta tensors, before anything is downloaded
+        # Counted on meta tensors, before anything is downloaded. Given `sessions`, an outside model is spared it.
+        if cuda and not limits.pages and (not limits.sessions or name_of(kind) in MODELS):
             count = partial(Footprint, kind, released_size(kind, sources), limits, options)
             footprint, free = count(chosen, pages), devices.free_bytes(where)
             if not _has_folder(sources):  # which may be smaller than the released checkpoint, and needs no download
