@@ -33,6 +33,7 @@ Temperature = Annotated[float, Range(0, 100)]  # 0 is greedy
 TopK = Annotated[int, Range(0, 10**7)]  # 0 is off
 TopP = Annotated[float, Range(0, 1, above=True)]
 RepetitionPenalty = Annotated[float, Range(0.01, 100)]
+Speed = Annotated[float, Range(0.25, 4)]  # of speech, over the voice's own
 # For benchmarks. The call starts with the pages of one this old, which hold leftovers but cost as much to read.
 AgeSeconds = Annotated[float, INTERNAL]
 

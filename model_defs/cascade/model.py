@@ -92,7 +92,7 @@ class Cascade(Model):
 
     def plan(self, settings: CascadeSettings) -> SessionPlan:
         if settings.read_aloud:
-            plan = self.session_plan(settings, partial(read_requests, self.voices.get(settings.voice)))
+            plan = self.session_plan(settings, partial(read_requests, self.voices.get(settings.voice), 1.0))
             return replace(plan, kind=Kind.SPEECH)
         first = self.revise(settings)
         pages = {self.thinker.kv.pool: pages_for(first.config.context_tokens), **self.ear.pages}

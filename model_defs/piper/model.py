@@ -8,6 +8,7 @@ import numpy as np
 from antiphon.model_defs.base.model import Model, Setup, named_parts
 from antiphon.model_defs.base.settings import (
     Settings,
+    Speed,
 )
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import StageRate, Workload
@@ -25,6 +26,7 @@ LETTERS_PER_SECOND = 15
 class PiperSettings(Settings):
     text: str | None = None
     voice: str | None = None
+    speed: Speed = 1.0
 
 
 class Piper(Model):
@@ -45,7 +47,7 @@ class Piper(Model):
         return self.voices.names
 
     def plan(self, settings: PiperSettings) -> SessionPlan:
-        return self.session_plan(settings, partial(read_requests, self.voices.get(settings.voice)))
+        return self.session_plan(settings, partial(read_requests, self.voices.get(settings.voice), settings.speed))
 
     def workload(self) -> Workload:
         return voice_workload(self.voices.get(None))
@@ -63,13 +65,15 @@ def voice_workload(voice: Voice) -> Workload:
     return Workload({vocoder: StageRate(frames / vocoder.chunk_frames[-1], -1)}, {voice.text: encode})
 
 
-async def read_requests(voice: Voice, s: SessionCore) -> None:
+async def read_requests(voice: Voice, speed: float, s: SessionCore) -> None:
     while request := await s.request():
-        await s.respond(request, read_aloud(s, voice, partial(s.receive, request)))
+        await s.respond(request, read_aloud(s, voice, partial(s.receive, request), speed))
 
 
-async def read_aloud(s: SessionCore, voice: Voice, receive: Callable[[], Awaitable[Piece | None]]) -> Reason:
-    phraser, speaker = Phraser(english=voice.english), Speaker(s, voice)
+async def read_aloud(
+    s: SessionCore, voice: Voice, receive: Callable[[], Awaitable[Piece | None]], speed: float = 1.0
+) -> Reason:
+    phraser, speaker = Phraser(english=voice.english), Speaker(s, voice, speed)
 
     async def say(phrases: list[Phrase]) -> None:
         for phrase in phrases:

@@ -1,5 +1,6 @@
 """A voice's three stages, and the logic that speaks a phrase through them."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +21,15 @@ RAMP_FRAMES = (32, 32, 64)  # a response's first chunks are short, so that it st
 FLOW_FRAMES = 512  # the most in one call, which bounds how long it keeps other sessions waiting
 PAD_TO = 16  # calls of one length can share a batch
 
+Speak = Callable[[Samples, int], Awaitable[None]]  # takes a chunk of audio, and its rate
+
 
 class Voice:
     def __init__(self, config: VoiceConfig, weights: Weights, setup: Setup) -> None:
         self.config = config
         self.rate = config.rate
-        self.english = config.phoneme_ids is None or (config.language or "").startswith("en")
+        self.language = "en" if config.phoneme_ids is None else (config.language or "").partition("-")[0]
+        self.english = self.language == "en"
         self.text = TextEncoder(config, weights, setup)
         self.flow = Flow(config, weights, setup)
         self.vocoder = Vocoder(config, weights, setup)
@@ -43,8 +47,8 @@ class Utterance:
 class Speaker:
     """Speaks one response. Its noise and its ramp run on from phrase to phrase, wherever the text was cut."""
 
-    def __init__(self, s: SessionCore, voice: Voice) -> None:
-        self._s, self._voice = s, voice
+    def __init__(self, s: SessionCore, voice: Voice, speed: float = 1.0, speak: Speak | None = None) -> None:
+        self._s, self._voice, self._speed, self._speak = s, voice, speed, speak or s.speak
         self._sentences = 0
         self._chunks = 0
 
@@ -79,7 +83,7 @@ class Speaker:
             audio = audio[max(0, vocoder.lag_samples - fed * hop) : left]
             fed += size
             self._chunks += 1
-            await self._s.speak(audio, self._voice.rate)
+            await self._speak(audio, self._voice.rate)
 
     async def _flow(self, counter: int, prior: Samples, start: int, count: int) -> Samples:
         flow = self._voice.flow
