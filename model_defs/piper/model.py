@@ -14,7 +14,7 @@ from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import StageRate, Workload
 from antiphon.model_defs.piper.catalog import HUB_VOICES, Catalog
 from antiphon.model_defs.piper.voice import Speaker, Voice
-from antiphon.model_defs.text.phrases import Phrase, Phraser
+from antiphon.model_defs.text.phrases import Phrase
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.inputs import Piece
 from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
@@ -73,7 +73,7 @@ async def read_requests(voice: Voice, speed: float, s: SessionCore) -> None:
 async def read_aloud(
     s: SessionCore, voice: Voice, receive: Callable[[], Awaitable[Piece | None]], speed: float = 1.0
 ) -> Reason:
-    phraser, speaker = Phraser(english=voice.english), Speaker(s, voice, speed)
+    phraser, speaker = voice.phraser(), Speaker(s, voice, speed)
 
     async def say(phrases: list[Phrase]) -> None:
         for phrase in phrases:

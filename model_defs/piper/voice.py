@@ -14,6 +14,7 @@ from antiphon.model_defs.piper.flow import Flow
 from antiphon.model_defs.piper.phonemes import phoneme_ids
 from antiphon.model_defs.piper.text_encoder import TextEncoder
 from antiphon.model_defs.piper.vocoder import Vocoder
+from antiphon.model_defs.text.phrases import Phraser
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import SessionCore
 
@@ -34,6 +35,10 @@ class Voice:
         self.flow = Flow(config, weights, setup)
         self.vocoder = Vocoder(config, weights, setup)
         weights.finish()
+
+    def phraser(self, eager: bool = False) -> Phraser:
+        """A new Phraser that spells text out as this voice needs it."""
+        return Phraser(eager, self.english)
 
 
 @dataclass(frozen=True)
