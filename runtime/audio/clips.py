@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from antiphon.audio.intake import Samples, check_shape, to_mono, valid_rate
+from antiphon.audio.intake import Downmix, Samples, check_shape, valid_rate
 from antiphon.scheduler.errors import InvalidInput
 
 LEAST_SECONDS = 0.5
@@ -21,7 +21,7 @@ def read_clip(voice: object) -> tuple[Samples, int]:
         case (np.ndarray() as array, rate):
             check_shape(array)
             rate = valid_rate(rate)
-            samples = to_mono(array[: MOST_SECONDS * rate])
+            samples = Downmix()(array[: MOST_SECONDS * rate], rate)
         case _:
             raise InvalidInput(f"voice must be an audio file or a (samples, rate) pair, not {type(voice).__name__}")
     if len(samples) < LEAST_SECONDS * rate:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.audio.intake import Samples, to_mono, valid_rate
+from antiphon.audio.intake import Downmix, Samples, valid_rate
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 
 Write = Callable[[Samples, int], None]
@@ -38,10 +38,10 @@ def read_audio(source: Path | bytes) -> Generator[tuple[Samples, int]]:
     path = source if isinstance(source, Path) else "the audio"
     try:
         with _seekable(source) as file:
-            frames = 0
+            frames, downmix = 0, Downmix()
             for block, rate in _decode(file):
                 frames += len(block)
-                yield to_mono(block), valid_rate(rate)
+                yield downmix(block, valid_rate(rate)), rate
             if not frames:
                 raise InvalidInput("it holds no audio samples")
     except OSError as error:
@@ -109,19 +109,35 @@ def _decode_ffmpeg(file: BinaryIO) -> Iterator[tuple[NDArray[Any], int]]:
         stream = container.streams.audio[0]
         if stream.codec_context is None:
             raise InvalidInput("its codec or sample width is not supported")
-        # Tags in the middle or at the end of an MP3 come through as packets that do not decode.
-        harmless = [av.InvalidDataError] if container.format.name == "mp3" else []
         form = None
         try:
-            for packet in container.demux(stream):
-                with suppress(*harmless):
-                    for frame in packet.decode():
-                        if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):
-                            to_float = av.AudioResampler(format="flt")  # each takes only the form it first saw
-                        for packed in to_float.resample(frame):
-                            yield packed.to_ndarray().reshape(packed.samples, -1), packed.sample_rate
+            for frame in _frames(container, stream):
+                if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):
+                    to_float = av.AudioResampler(format="flt")  # each takes only the form it first saw
+                for packed in to_float.resample(frame):
+                    yield packed.to_ndarray().reshape(packed.samples, -1), packed.sample_rate
         except av.FFmpegError as error:
             raise InvalidInput(f"the audio is damaged ({error.strerror})") from error
+
+
+def _frames(container: Any, stream: Any) -> Iterator[Any]:
+    """Decodes a stream. Its last packet may be cut short, as when a recorder is stopped; other damage is an error."""
+    import av
+
+    damage, decoded = None, False
+    for packet in container.demux(stream):
+        if damage and packet.size:  # an empty packet only flushes the decoder
+            raise damage
+        try:
+            for frame in packet.decode():
+                decoded = True
+                yield frame
+        except av.FFmpegError as error:
+            # Tags in the middle or at the end of an MP3 come through as packets that do not decode.
+            if container.format.name != "mp3" or not isinstance(error, av.InvalidDataError):
+                damage = error
+    if damage and not decoded:
+        raise damage
 
 
 @contextmanager

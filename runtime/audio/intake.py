@@ -28,6 +28,11 @@ _PICTURE = re.compile(rb"\xff\xd8\xff...(JFIF|Exif)|\x89PNG\r\n\x1a\n", re.DOTAL
 _USE_SHOW = "give camera frames to `show`, for a model that can see"
 _PCM = {"u1": (128, 2**7), "i2": (0, 2**15), "i4": (0, 2**31)}  # silence, full scale
 
+_BLOCKS_PER_SECOND = 50
+_DECAY = 0.99  # for each block: a memory of 2 s
+_OPPOSED, _STILL_OPPOSED = 16, 4  # the power of the channels' difference over that of their sum
+_DITHER_POWER = 1e-8
+
 
 class Intake:
     """Converts one session's input audio. The output is the same, bit for bit, however the input is cut."""
@@ -37,6 +42,7 @@ class Intake:
         self._source_rate = rate
         self._resampler: Any = None
         self._odd_byte = b""
+        self._downmix = Downmix()
 
     def push(
         self, data: NDArray[Any] | bytes | bytearray | memoryview, rate: float, check: Callable[[float], None]
@@ -46,7 +52,7 @@ class Intake:
         if isinstance(data, np.ndarray):
             check_shape(data)
             check(len(data) / rate)
-            samples, odd_byte = to_mono(data), b""
+            samples, odd_byte = self._downmix(data, rate), b""
         else:
             carried = self._odd_byte if rate == self._source_rate else b""
             check((len(carried) + _pcm_size(data)) // 2 / rate)
@@ -84,6 +90,47 @@ class Intake:
 
             self._resampler = soxr.ResampleStream(self._source_rate, self._rate, 1, dtype="float32")
         return np.asarray(self._resampler.resample_chunk(samples))
+
+
+class Downmix:
+    """Mixes one stream to mono. While two channels are in opposite phase and would cancel, it inverts the second.
+
+    Each block of 20 ms is mixed as the blocks before it suggest, so nothing is delayed and the cuts do not matter.
+    """
+
+    def __init__(self) -> None:
+        self._start(0)
+
+    def _start(self, rate: int) -> None:
+        self._rate = rate
+        self._unfinished = np.zeros((2, 0), np.float32)  # the mid and side signals of the current block
+        self._mid_power = self._side_power = 0.0
+        self._opposed = False
+
+    def __call__(self, data: NDArray[Any], rate: int) -> Samples:
+        mid = to_mono(data)
+        if data.shape[1:] != (2,):
+            return mid
+        if rate != self._rate:
+            self._start(rate)
+        side = (to_mono(data[:, 0]) - to_mono(data[:, 1])) / 2
+        size, begun = rate // _BLOCKS_PER_SECOND, self._unfinished.shape[1]
+        signals = np.concatenate([self._unfinished, [mid, side]], 1)
+        whole = signals.shape[1] // size * size
+        self._unfinished = signals[:, whole:].copy()
+        # Steps between samples ignore offsets and hum. cumsum adds in one order, whatever the array's shape.
+        steps = np.diff(signals[:, :whole].reshape(2, -1, size))
+        powers = np.square(steps).cumsum(2)[..., -1] / size
+        opposed = [self._opposed, *(self._weigh(*block) for block in powers.T.tolist())]
+        return np.where(np.repeat(opposed, size)[begun : begun + len(mid)], side, mid)
+
+    def _weigh(self, mid_power: float, side_power: float) -> bool:
+        """Takes in a finished block, and returns whether the channels are now opposed."""
+        self._mid_power = _DECAY * self._mid_power + mid_power
+        self._side_power = _DECAY * self._side_power + side_power
+        ratio = _STILL_OPPOSED if self._opposed else _OPPOSED
+        self._opposed = self._side_power > ratio * self._mid_power + _DITHER_POWER
+        return self._opposed
 
 
 def valid_rate(rate: float) -> int:

@@ -12,6 +12,7 @@ import pytest
 import soundfile
 from scipy.io import wavfile
 
+from antiphon.audio.clips import read_clip
 from antiphon.audio.files import read_audio, wav_writer
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 
@@ -242,3 +243,41 @@ def test_a_target_that_cannot_be_written_fails_on_entry(tmp_path, name, error, c
     with pytest.raises(error, match=cause):
         wav_writer(tmp_path / name, 16000).__enter__()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_recording_in_opposite_phase_reads_as_one_of_its_channels(shared):
+    path = shared / "field" / "stereo-opposite-phase.wav"
+    stereo, rate = soundfile.read(path, dtype="float32")
+    for samples, _ in (read(path), read_clip((stereo, rate))):
+        np.testing.assert_allclose(samples[rate // 50 :], stereo[rate // 50 :, 0], atol=1e-4)
+
+
+def test_a_recording_whose_last_packet_is_cut_is_read_up_to_it(shared):
+    assert len(read(shared / "field" / "last-packet-cut.m4a")[0]) >= 157 * 1024
+
+
+def aac(path, container):
+    with av.open(str(path), "w", format=container, options={"movflags": "faststart"}) as output:
+        stream = output.add_stream("aac", rate=48000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(tone(48000)[None], format="fltp", layout="mono")
+        frame.sample_rate, frame.pts = 48000, 0
+        output.mux(stream.encode(frame) + stream.encode(None))
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("container", ["adts", "ipod"])
+def test_aac_that_is_cut_anywhere_is_read_as_far_as_it_goes(tmp_path, container):
+    data = aac(tmp_path / "a", container)
+    whole, _ = read(tmp_path / "a")
+    for size in range(len(data) // 2, len(data), 53):
+        samples, _ = read(data[:size])
+        assert len(samples) > (size / len(data) - 0.15) * len(whole)
+        np.testing.assert_array_equal(samples[:-1024], whole[: len(samples) - 1024])
+
+
+@pytest.mark.parametrize(("start", "end"), [(0, 1), (0.4, 0.6), (0.5, 1)])
+def test_damage_before_the_last_packet_is_an_error(tmp_path, start, end):
+    head, mark, body = aac(tmp_path / "a", "ipod").partition(b"mdat")
+    first, last = int(start * len(body)), int(end * len(body))
+    with pytest.raises(InvalidInput, match="damaged"):
+        read(head + mark + body[:first] + b"\x55" * (last - first) + body[last:])

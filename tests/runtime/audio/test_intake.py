@@ -117,3 +117,33 @@ def test_a_refused_piece_names_the_cause_and_changes_nothing(data, rate, cause):
     with pytest.raises(QueueFull if cause == "full" else InvalidInput, match=cause):
         intake.push(data, rate, refuse if cause == "full" else accept)
     np.testing.assert_array_equal(np.concatenate([first, convert([PCM[4001:]], 44100, intake)]), convert([PCM], 44100))
+
+
+@pytest.mark.parametrize("gain", [-1, -0.7])
+@pytest.mark.parametrize("pcm", [False, True])
+def test_channels_in_opposite_phase_do_not_cancel(gain, pcm):
+    stereo = np.stack([MONO, gain * MONO], 1)
+    mono = convert([(stereo * 32768).astype(np.int16) if pcm else stereo], 16000)
+    np.testing.assert_allclose(mono[320:], MONO[320:] * (1 - gain) / 2, atol=1e-4)
+
+
+@pytest.mark.parametrize("rate", [8000, 16000, 44100])
+def test_cuts_do_not_matter_when_the_phase_changes(rate):
+    rng = np.random.default_rng(rate)
+    left = MONO * np.repeat([0.01, 0.1, 1], 2000)
+    stereo = np.stack([left, left * np.repeat([-1, 1, -1], 2000)], 1)
+    whole = convert([stereo], rate)
+    assert whole[-300:].std() > 0.1
+    for count in (1, 30, 3000):
+        np.testing.assert_array_equal(convert(np.split(stereo, np.sort(rng.integers(0, 6000, count))), rate), whole)
+
+
+@pytest.mark.parametrize(
+    "right",
+    [MONO, 0 * MONO, NOISE[:, 1], np.roll(MONO, 7), -0.3 * MONO],
+    ids=["same", "silent", "unrelated", "late", "wide"],
+)
+def test_ordinary_stereo_is_the_mean_of_its_channels(right):
+    offsets = np.tile(np.float32([0.05, -0.05]), (1000, 1))
+    stereo = np.concatenate([offsets, np.stack([MONO, right], 1) + offsets[0]])
+    np.testing.assert_array_equal(convert([stereo], 16000), stereo.mean(1))
