@@ -4,12 +4,15 @@ Piper's text encoder is not causal, so the audio depends on where the cuts fall.
 time from the text so far, and so cannot depend on how it was fed.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import regex
 
+from antiphon.model_defs.text.compounds import goes_on, may_go_on
 from antiphon.model_defs.text.normalise import LABELS, NAME_PARTS, SHORT_FORMS, TITLES, spoken
+from antiphon.model_defs.text.tags import Shown, TagFilter
 
 
 class _Haste(NamedTuple):
@@ -27,6 +30,7 @@ CLAUSE_WORDS = 20  # ...and this ends at its next clause mark
 CJK_CLAUSE_CHARS = 40
 LONG_CHARS = 220  # a sentence this long is cut at the best gap between words
 HARD_CHARS = 400  # no phrase's text is longer
+CONTEXT_CHARS = 100  # of a sentence's earlier phrases, which bear on how the next is read
 
 
 def _words(words: str) -> frozenset[str]:
@@ -65,15 +69,23 @@ class Phrase:
 
 
 class Phraser:
-    """Cuts streamed text into phrases. With `eager` the first ones are short, so that slow text is spoken early."""
+    """Cuts streamed text into phrases. With `eager` the first ones are short, so that slow text is spoken early.
 
-    def __init__(self, eager: bool = False, english: bool = True) -> None:
+    `english` and `grammar` are those of `spoken`.
+    """
+
+    def __init__(self, eager: bool = False, english: bool = True, grammar: bool = True) -> None:
         self._eager: tuple[_Haste, ...] = EAGER_PHRASES if eager else ()
-        self._english = english
+        self._english, self._grammar = english, grammar
         self._reset()
 
     def _reset(self) -> None:
-        self._held = ""
+        self._tags = TagFilter()
+        self._source = ""  # the input since the last cut
+        self._held = ""  # the same, without what the tags hide
+        self._widths: list[int] = []  # how much of the source each held character stands for
+        self._hidden = 0  # how much of the source follows the last of them
+        self._sentence = ""  # the end of the sentence's earlier phrases
         self._line = ""  # the current line from its first word on, which may predate the last cut
         self._previous = ""
         self._in_list = False
@@ -81,31 +93,54 @@ class Phraser:
 
     def feed(self, text: str) -> list[Phrase]:
         """The phrases that `text` completes."""
-        phrases = []
-        for char in text:
-            self._held += char
-            if len(self._line) < HARD_CHARS and (self._line or not _is_gap(char)):
-                self._line += char
-            if cut := self._cut(char):
-                phrases.append(self._take(cut))
-            if char in "\r\n" and self._previous + char != "\r\n":
-                if self._ends_block() and self._held.strip():
-                    phrases.append(self._take(len(self._held)))
-                self._line = ""
-            self._previous = char
-        return phrases
+        return [phrase for char in text for phrase in self._add(self._tags.feed(char))]
 
     def flush(self) -> list[Phrase]:
-        """Returns the remaining text as a phrase, and starts afresh."""
-        phrases = [self._take(len(self._held))] if self._held else []
+        """Returns the remaining text as phrases, and starts afresh."""
+        phrases = list(self._add(self._tags.flush()))
+        if self._source:
+            phrases.append(self._take(len(self._held)))
         self._reset()
         return phrases
 
+    def _add(self, shown: Shown) -> Iterator[Phrase]:
+        for original, char in shown:
+            self._source += original
+            self._hidden += 1
+            if char:
+                yield from self._hold(char)
+            if char and char != original and self._source and self._held.isspace():
+                yield self._take(len(self._held))  # so that no phrase starts inside a <think> block and ends outside
+            if len(self._source) >= HARD_CHARS:
+                gaps = (index + 1 for index, held in enumerate(self._held) if _is_gap(held))
+                yield self._take(max(gaps, default=len(self._held)))
+
+    def _hold(self, char: str) -> Iterator[Phrase]:
+        self._held += char
+        self._widths.append(self._hidden)
+        self._hidden = 0
+        if len(self._line) < HARD_CHARS and (self._line or not _is_gap(char)):
+            self._line += char
+        if cut := self._cut(char):
+            yield self._take(cut)
+        if char in "\r\n" and self._previous + char != "\r\n":
+            if self._ends_block() and self._held.strip():
+                yield self._take(len(self._held))
+            self._line = ""
+        self._previous = char
+
     def _take(self, cut: int) -> Phrase:
+        """Makes a phrase of the first `cut` held characters. If that is all of them, it takes the whole source."""
         text, self._held = self._held[:cut], self._held[cut:]
-        phrase = Phrase(text, spoken(text, self._english))
+        size = sum(self._widths[:cut])
+        del self._widths[:cut]
+        if not self._held:
+            size, self._hidden = len(self._source), 0
+        source, self._source = self._source[:size], self._source[size:]
+        phrase = Phrase(source, spoken(text, self._english, self._grammar, self._sentence))
         if phrase.spoken:
             self._haste = self._haste[1:]
+            self._sentence = "" if phrase.spoken.endswith((".", *_STOPS)) else (self._sentence + text)[-CONTEXT_CHARS:]
         return phrase
 
     def _ends_block(self) -> bool:
@@ -124,8 +159,6 @@ class Phraser:
             words = held.replace("\ufeff", " ").split()
             if keep := self._at_word_end(words) if _is_gap(char) else _at_word_start(words):
                 cut = _offset(held, words[:keep])
-        if not cut and len(held) >= HARD_CHARS:
-            cut = max((index + 1 for index, char in enumerate(held) if _is_gap(char)), default=len(held))
         return cut
 
     def _at_word_end(self, words: list[str]) -> int:
@@ -137,12 +170,21 @@ class Phraser:
             return count
         if count > 1 and _opens_sentence(_core(words[-2]), last):
             return count - 1
+        # A cut after a word that may be part of a compound waits for the next word.
+        earlier = words[:-1]
+        if earlier and self._early_cut(earlier) == count - 1 and not goes_on(earlier, words[-1]):
+            return count - 1
+        keep = self._early_cut(words)
+        if keep and not (may_go_on(words) if keep == count else goes_on(earlier, words[-1])):
+            return keep
+        return _best_gap(words) if len(" ".join(words)) >= LONG_CHARS else 0
+
+    def _early_cut(self, words: list[str]) -> int:
+        """How many of `words` would make a phrase inside a sentence."""
         if self._haste and (keep := _eager_cut(words, self._haste[0])):
             return keep
-        length = len(" ".join(words))
-        if length >= CLAUSE_CHARS and count >= CLAUSE_WORDS and last.endswith(_CLAUSE_MARKS):
-            return count
-        return _best_gap(words) if length >= LONG_CHARS else 0
+        is_long = len(words) >= CLAUSE_WORDS and len(" ".join(words)) >= CLAUSE_CHARS
+        return len(words) if is_long and _core(words[-1]).endswith(_CLAUSE_MARKS) else 0
 
     def _starts_block(self, words: list[str]) -> bool:
         """Whether the last word, which is the first of its line, marks a list item, heading, table row or fence."""
@@ -223,8 +265,9 @@ def _eager_cut(words: list[str], haste: _Haste) -> int:
 def _best_gap(words: list[str]) -> int:
     """The last of the most natural gaps that leave the phrase a third of the words."""
 
-    def rank(gap: int) -> tuple[bool, bool, bool, int]:
+    def rank(gap: int) -> tuple[bool, bool, bool, bool, int]:
         before, after = words[gap - 1], words[gap]
-        return _core(before).endswith(_CLAUSE_MARKS), _is_joint(before, after), not _leans(before), gap
+        is_free = not goes_on(words[:gap], after)
+        return is_free, _core(before).endswith(_CLAUSE_MARKS), _is_joint(before, after), not _leans(before), gap
 
     return max(range(len(words) // 3 + 1, len(words)), key=rank, default=len(words))

@@ -119,7 +119,7 @@ def test_unpunctuated_words_are_all_said_whole():
         "The capital of France ¦is Paris.",
         "It is in France ¦and it has been the seat of the government there ¦for many centuries, as you know.",
         "Yesterday morning seven tired travellers visited the old ¦castle.",
-        "Yesterday morning seven tired travellers visited Dr. Lee ¦again.",
+        "Yesterday morning seven tired travellers visited Dr. Lee ¦again today.",
         "Yesterday morning seven tired travellers spent $5 million ¦again.",
         "🎉\n\n¦Well, ¦hello.",
     ],
