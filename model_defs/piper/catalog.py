@@ -17,6 +17,7 @@ from antiphon.scheduler.errors import Unsupported, WeightsError
 HUB_VOICES = "rhasspy/piper-voices"
 DEFAULT_VOICE = "en_US-ljspeech-medium"
 _NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(\w+)")  # locale (language), speaker, quality
+_MOST_NAMED = 20  # speakers, in an error
 
 log = logging.getLogger("antiphon")
 
@@ -44,10 +45,24 @@ class Catalog:
 
     @property
     def names(self) -> list[str]:
-        return list(self._files or self._loaded)
+        """The voices at hand, and then each speaker of those that are loaded and have several."""
+        names = list(self._files or self._loaded)
+        for name, voice in list(self._loaded.items()):
+            if voice.config.speakers > 1:
+                names += [f"{name}#{speaker}" for speaker in voice.config.speaker_ids or range(voice.config.speakers)]
+        return names
 
     def get(self, name: str | None) -> Voice:
+        """The voice called `name`, or `name#speaker`. With no name before the `#`, a speaker of the default voice."""
         name = self._default if name is None else name
+        if "#" not in name or name in (self._files or ()):
+            return self._network(name)
+        name, _, speaker = name.rpartition("#")
+        name = name or self._default
+        voice = self._network(name)
+        return voice.of_speaker(_speaker_id(voice.config, name, speaker))
+
+    def _network(self, name: str) -> Voice:
         if name not in self._loaded:
             with self._loading:
                 if name not in self._loaded:
@@ -73,6 +88,17 @@ class Catalog:
         if self._files is not None:
             return self._files[name].with_name(self._files[name].name + suffix)
         return Checkpoint(self._source).file(hub_path(name) + suffix)
+
+
+def _speaker_id(c: VoiceConfig, voice: str, speaker: str) -> int:
+    """Looks a speaker up by name, and only then by number, as some voices have numbers for names."""
+    known = {str(number): number for number in range(c.speakers)} | c.speaker_ids
+    if speaker in known:
+        return known[speaker]
+    names = ", ".join(list(c.speaker_ids)[:_MOST_NAMED]) + (", ..." if len(c.speaker_ids) > _MOST_NAMED else "")
+    choices = f"0 to {c.speakers - 1}" + (f", or by name {names}" if names else "")
+    has = f"its speakers are {choices}" if c.speakers > 1 else "it has only one"
+    raise Unsupported(f"the voice {voice} has no speaker {speaker!r}: {has}")
 
 
 def hub_path(name: str) -> str:

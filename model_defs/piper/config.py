@@ -1,7 +1,7 @@
 """The sizes of a voice, and how to read them and its tensors from Piper's ONNX export."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
@@ -12,7 +12,7 @@ import torch
 from antiphon.model_defs.loading.checkpoint import read_json, reading
 from antiphon.model_defs.loading.onnx_file import read_onnx
 from antiphon.model_defs.loading.weights import Loaders
-from antiphon.scheduler.errors import Unsupported
+from antiphon.scheduler.errors import Unsupported, WeightsError
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,10 @@ class VoiceConfig:
     longest_phoneme_frames: int = 200  # the cap on generation: 2.3 s
     language: str | None = None  # espeak's name; None reads characters as phonemes
     phoneme_ids: dict[str, list[int]] | None = None  # None reads bytes as ids
+    speakers: int = 1
+    speaker_width: int = 512  # of a speaker's embedding, where there are several
+    speaker_ids: dict[str, int] = field(default_factory=dict)  # by name
+    default_speaker: int = 0
 
 
 TINY = replace(
@@ -48,8 +52,6 @@ TINY = replace(
 def read_voice(path: Path, settings_path: Path) -> tuple[VoiceConfig, Loaders]:
     """Reads a voice's sizes and tensors. The graph is read as data and never run."""
     settings = read_json(settings_path)
-    if settings.get("num_speakers", 1) > 1:
-        raise Unsupported(f"{path.name} has {settings['num_speakers']} speakers; only voices with one are supported")
     if (kind := settings.get("phoneme_type", "espeak")) not in ("espeak", "text"):
         raise Unsupported(f"{path.name} has phoneme_type {kind!r}; only espeak and text are supported")
     nodes, stored = read_onnx(path)
@@ -65,6 +67,11 @@ def read_voice(path: Path, settings_path: Path) -> tuple[VoiceConfig, Loaders]:
                 arrays[f"{name}.{role}"] = stored[tensor]
                 steps[name] = max((a.ints[0] for a in node.attribute if a.name in ("strides", "dilations")), default=1)
         config = _config({name: array.shape for name, array in arrays.items()}, steps, settings)
+        if (stated := max(1, settings.get("num_speakers", 1))) != config.speakers:
+            raise WeightsError(f"{settings_path.name} gives {stated} speakers, but {path.name} has {config.speakers}")
+        for speaker in (config.default_speaker, *config.speaker_ids.values()):
+            if not isinstance(speaker, int) or not 0 <= speaker < config.speakers:
+                raise WeightsError(f"{settings_path.name} names speaker {speaker!r}, which {path.name} lacks")
     return config, {name: partial(torch.tensor, array) for name, array in arrays.items()}
 
 
@@ -81,6 +88,7 @@ def _config(shapes: dict[str, tuple[int, ...]], steps: dict[str, int], settings:
     blocks = series(f"dec.resblocks.{{}}.{convs}.0")
     branches = [series(re.sub(r"0$", "{}", first)) for first in blocks[: len(blocks) // len(ups)]]
     inference = settings.get("inference", {})
+    speakers, speaker_width = shapes.get("emb_g.weight", (1, 0))
     return VoiceConfig(
         symbols=shapes["enc_p.emb.weight"][0],
         width=shapes["enc_p.emb.weight"][1],
@@ -98,4 +106,8 @@ def _config(shapes: dict[str, tuple[int, ...]], steps: dict[str, int], settings:
         length_scale=inference.get("length_scale", VoiceConfig.length_scale),
         language=None if settings.get("phoneme_type") == "text" else settings["espeak"]["voice"],
         phoneme_ids=settings["phoneme_id_map"],
+        speakers=speakers,
+        speaker_width=speaker_width,
+        speaker_ids=dict(settings.get("speaker_id_map") or {}) if speakers > 1 else {},
+        default_speaker=(settings.get("default_speaker_id") or 0) if speakers > 1 else 0,
     )

@@ -20,9 +20,9 @@ class Durations:
         self._scale = weights.get("flows.0.minus_logs", 2, 1)[0].exp()
         self._width = width
 
-    def __call__(self, text: Tensor, mask: Tensor, noise: Tensor) -> Tensor:
+    def __call__(self, text: Tensor, mask: Tensor, noise: Tensor, speaker_bias: Tensor | None) -> Tensor:
         """Predicts the log of each phoneme's frames, [B, N], from text [B, N, width] and noise [B, N, 2]."""
-        condition = self._condition(text, mask)
+        condition = self._condition(text, mask, speaker_bias)
         moved, held = noise.unbind(2)
         for net in self._splines:
             knots = net(held[..., None], mask, condition)

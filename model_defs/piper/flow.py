@@ -12,14 +12,14 @@ from antiphon.model_defs.base.sampler import stream_keys
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.piper.config import VoiceConfig
-from antiphon.model_defs.piper.layers import Conv, length_mask
+from antiphon.model_defs.piper.layers import Conv, SpeakerBias, length_mask, speaker_inputs
 
 _SIZE = 5
 _COUPLINGS = (6, 4, 2, 0)
 
 
 class Flow(Stage):
-    """The flow's stage: (prior [T, 2 * width], length, first frame's place, noise counter) to latents [T, width].
+    """The flow's stage: (prior [T, 2 * width], length, first frame, noise counter, speaker) to latents [T, width].
 
     It keeps no state: a window gives exact frames except within `reach` of a cut.
     """
@@ -31,20 +31,32 @@ class Flow(Stage):
         self.reach = len(_COUPLINGS) * c.flow_layers * (_SIZE // 2)
         self._config, self._memory = c, setup.memory
         self._couplings = [_Coupling(c, weights / "flow.flows" / index) for index in _COUPLINGS]
+        self._speaker_biases = [
+            SpeakerBias(c, weights, f"flow.flows.{index}.enc.cond_layer", 2 * c.width * c.flow_layers)
+            for index in _COUPLINGS
+        ]
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros((16, 2 * self._config.width), np.float32), 9, 0, 0)]
+        return [(np.zeros((16, 2 * self._config.width), np.float32), 9, 0, 0, *speaker_inputs(self._config, 1))]
 
-    def forward(self, slots: Tensor, prior: Tensor, lengths: Tensor, first: Tensor, counters: Tensor) -> Tensor:
+    def forward(
+        self,
+        slots: Tensor,
+        prior: Tensor,
+        lengths: Tensor,
+        first: Tensor,
+        counters: Tensor,
+        speakers: Tensor | None = None,
+    ) -> Tensor:
         means, log_deviations = prior.chunk(2, 2)
         _, frames, width = means.shape
         index = first[:, None] * width + torch.arange(frames * width, device=prior.device)
         noise = normal(stream_keys(self._memory, slots, self.name), counters, index).view(means.shape)
         z = torch.addcmul(means, noise, log_deviations.exp(), value=self._config.noise)
         mask = length_mask(lengths, frames)
-        for coupling in self._couplings:
+        for coupling, speaker_bias in zip(self._couplings, self._speaker_biases, strict=True):
             z = z.flip(2)
-            z[..., width // 2 :] -= coupling(z[..., : width // 2], mask)
+            z[..., width // 2 :] -= coupling(z[..., : width // 2], mask, speaker_bias(speakers))
         return z
 
 
@@ -60,11 +72,14 @@ class _Coupling:
             gated = Conv(weights, f"enc.in_layers.{index}", 2 * c.width, c.width, _SIZE)
             self._layers.append((gated, Conv(weights, f"enc.res_skip_layers.{index}", outputs, c.width)))
 
-    def __call__(self, x: Tensor, mask: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, mask: Tensor, speaker_bias: Tensor | None) -> Tensor:
         x = self._pre(x)
         width, total = x.shape[2], torch.zeros_like(x)
-        for gated, split in self._layers:
-            signal, gate = gated(x.mul_(mask)).chunk(2, 2)
+        for index, (gated, split) in enumerate(self._layers):
+            y = gated(x.mul_(mask))
+            if speaker_bias is not None:
+                y += speaker_bias.chunk(len(self._layers), 2)[index]
+            signal, gate = y.chunk(2, 2)
             y = split(signal.tanh().mul_(gate.sigmoid()))
             total += y[..., -width:]
             if y.shape[2] > width:

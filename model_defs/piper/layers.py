@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from antiphon.model_defs.loading.weights import Weights
+from antiphon.model_defs.piper.config import VoiceConfig
 
 
 class Conv:
@@ -28,6 +29,25 @@ class Norm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, x.shape[-1:], *self._affine)
+
+
+class SpeakerBias:
+    """What each speaker adds to a layer's output: a projection of its embedding, computed once at load."""
+
+    def __init__(self, c: VoiceConfig, weights: Weights, name: str, outputs: int) -> None:
+        self._table = None
+        if c.speakers > 1:
+            embeddings = weights.get("emb_g.weight", c.speakers, c.speaker_width)
+            self._table = Conv(weights, name, outputs, c.speaker_width)(embeddings[:, None])
+
+    def __call__(self, speakers: Tensor | None) -> Tensor | None:
+        """The bias of each row, [B, 1, outputs], or None for a voice with one speaker."""
+        return None if self._table is None else self._table[speakers]
+
+
+def speaker_inputs(c: VoiceConfig, speaker: int) -> tuple[int, ...]:
+    """The last inputs of every stage call. The stages of a voice with one speaker take none."""
+    return (speaker,) if c.speakers > 1 else ()
 
 
 def length_mask(lengths: Tensor, steps: int) -> Tensor:

@@ -58,9 +58,9 @@ def voice_workload(voice: Voice) -> Workload:
     vocoder = voice.vocoder
     frames = voice.rate / vocoder.hop_samples
 
-    def encode(slot: int, ids: Sized, length: int, counter: int) -> object:
+    def encode(slot: int, ids: Sized, length: int, counter: int, speed: float, *speaker: int) -> object:
         prior = np.zeros((len(ids), 2 * voice.config.width), np.float32)
-        return prior, np.full(len(ids), round(frames / LETTERS_PER_SECOND))
+        return prior, np.full(len(ids), round(frames / LETTERS_PER_SECOND / speed))
 
     return Workload({vocoder: StageRate(frames / vocoder.chunk_frames[-1], -1)}, {voice.text: encode})
 

@@ -14,13 +14,16 @@ from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.piper.config import VoiceConfig
 from antiphon.model_defs.piper.durations import Durations
-from antiphon.model_defs.piper.layers import Conv, Norm, length_mask
+from antiphon.model_defs.piper.layers import Conv, Norm, SpeakerBias, length_mask, speaker_inputs
 
 NEAR = 4  # relative positions have embeddings out to this distance
 
 
 class TextEncoder(Stage):
-    """The text stage: (ids [N], length, noise counter) to (means and log deviations [N, 2 * width], frames [N])."""
+    """The text stage.
+
+    It maps (ids [N], length, noise counter, speed, speaker) to (means and log deviations [N, 2 * width], frames [N]).
+    """
 
     name = "voice.text"
     prefill = True
@@ -33,11 +36,20 @@ class TextEncoder(Stage):
         self._layers = [_Layer(c, weights / "enc_p.encoder", index) for index in range(c.layers)]
         self._prior = Conv(weights, "enc_p.proj", 2 * c.width, c.width)
         self._durations = Durations(c.width, weights / "dp")
+        self._speaker_bias = SpeakerBias(c, weights, "dp.cond", c.width)
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros(16, np.int64), 9, 0)]
+        return [(np.zeros(16, np.int64), 9, 0, 1.0, *speaker_inputs(self._config, 1))]
 
-    def forward(self, slots: Tensor, ids: Tensor, lengths: Tensor, counters: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self,
+        slots: Tensor,
+        ids: Tensor,
+        lengths: Tensor,
+        counters: Tensor,
+        speeds: Tensor | None = None,
+        speakers: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
         c, count = self._config, ids.shape[1]
         mask = length_mask(lengths, count)
         places = torch.arange(count, device=ids.device)
@@ -48,8 +60,11 @@ class TextEncoder(Stage):
             x = layer(x, mask, near.clamp(0, count - 1), exists)
         index = torch.arange(2 * count, device=ids.device)
         noise = normal(stream_keys(self._memory, slots, self.name), counters, index).unflatten(1, (count, 2))
-        frames = (self._durations(x, mask, noise * c.duration_noise).exp() * c.length_scale).ceil()
-        return self._prior(x), frames.nan_to_num(0).clamp(max=c.longest_phoneme_frames).long()
+        log_frames = self._durations(x, mask, noise * c.duration_noise, self._speaker_bias(speakers))
+        frames = (log_frames.exp() * c.length_scale).clamp(max=c.longest_phoneme_frames)
+        if speeds is not None:
+            frames /= speeds[:, None]
+        return self._prior(x), frames.ceil().nan_to_num(0, posinf=0).long()  # a padding row's speed is 0
 
 
 class _Layer:

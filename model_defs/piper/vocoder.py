@@ -11,6 +11,7 @@ from antiphon.model_defs.base.model import Setup
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.piper.config import VoiceConfig
+from antiphon.model_defs.piper.layers import SpeakerBias, speaker_inputs
 
 _SLOPE = 0.1
 
@@ -18,21 +19,22 @@ Place = tuple[Tensor, Tensor, Tensor]  # per row: the slot, the chunk's first fr
 
 
 class Vocoder(Stage):
-    """The vocoder's stage: (latents [T, width], first frame, total frames) to T * hop samples, `lag_samples` late.
+    """The vocoder's stage: (latents [T, width], first frame, total frames, speaker) to T * hop samples.
 
-    What lies outside the phrase reads as zero, so a new phrase needs no reset, and its ends are exact. Products,
-    state and what passes between layers are in the precision's `codec_dtype`.
+    They come `lag_samples` late. What lies outside the phrase reads as zero, so a new phrase needs no reset, and its
+    ends are exact. Products, state and what passes between layers are in the precision's `codec_dtype`.
     """
 
     name = "voice.vocoder"
     graphed = True
 
     def __init__(self, c: VoiceConfig, weights: Weights, setup: Setup) -> None:
+        self._speaker_bias = SpeakerBias(c, weights, "dec.cond", c.vocoder_width)
         weights, width = weights / "dec", c.vocoder_width
         self.max_batch = setup.heavy_batch
         # A CPU pays for every padded frame. A GPU pays for every shape: in graphs, and in batches that split.
         self.chunk_frames = range(16, 129, 16) if setup.device.type == "cpu" else (32, 64, 128)
-        self._width, self._dtype = c.width, setup.precision.codec_dtype
+        self._config, self._dtype = c, setup.precision.codec_dtype
         self._first = _Conv(setup, pack_conv(*weights.affine("conv_pre", width, c.width, 7)), rate=1, lag=0)
         self._levels: list[tuple[_Conv, list[_Branch]]] = []
         rate, lag, share = 1, self._first.lag, 1.0
@@ -54,11 +56,16 @@ class Vocoder(Stage):
 
     def examples(self) -> list[tuple[Any, ...]]:
         """Inputs from the middle of a phrase, where a chunk reads its history."""
-        return [(np.zeros((frames, self._width), np.float32), frames, 3 * frames) for frames in self.chunk_frames]
+        width, speaker = self._config.width, speaker_inputs(self._config, 1)
+        return [(np.zeros((frames, width), np.float32), frames, 3 * frames, *speaker) for frames in self.chunk_frames]
 
-    def forward(self, slots: Tensor, latents: Tensor, first: Tensor, frames: Tensor) -> Tensor:
+    def forward(
+        self, slots: Tensor, latents: Tensor, first: Tensor, frames: Tensor, speakers: Tensor | None = None
+    ) -> Tensor:
         place = slots, first.int(), frames.int()
         x = self._first(latents.to(self._dtype), place)
+        if (bias := self._speaker_bias(speakers)) is not None:
+            x += bias
         for up, branches in self._levels:
             upsampled, total = up(x, place, slope=_SLOPE), None
             for branch in branches:

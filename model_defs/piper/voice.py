@@ -1,5 +1,6 @@
 """A voice's three stages, and the logic that speaks a phrase through them."""
 
+import copy
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,11 @@ from antiphon.model_defs.base.model import Setup
 from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.piper.config import VoiceConfig
 from antiphon.model_defs.piper.flow import Flow
+from antiphon.model_defs.piper.layers import speaker_inputs
 from antiphon.model_defs.piper.phonemes import phoneme_ids
 from antiphon.model_defs.piper.text_encoder import TextEncoder
 from antiphon.model_defs.piper.vocoder import Vocoder
+from antiphon.model_defs.text.normalise import load_grammar
 from antiphon.model_defs.text.phrases import Phraser
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import SessionCore
@@ -26,19 +29,32 @@ Speak = Callable[[Samples, int], Awaitable[None]]  # takes a chunk of audio, and
 
 
 class Voice:
+    """A network's stages, and which of its speakers they are called for."""
+
     def __init__(self, config: VoiceConfig, weights: Weights, setup: Setup) -> None:
         self.config = config
         self.rate = config.rate
         self.language = "en" if config.phoneme_ids is None else (config.language or "").partition("-")[0]
         self.english = self.language == "en"
+        self._grammar = self.english and config.phoneme_ids is not None  # generated voices run without wetext
+        if self._grammar:
+            load_grammar()
         self.text = TextEncoder(config, weights, setup)
         self.flow = Flow(config, weights, setup)
         self.vocoder = Vocoder(config, weights, setup)
+        self.speaker_inputs = speaker_inputs(config, config.default_speaker)
+        self._speakers = {config.default_speaker: self}
         weights.finish()
+
+    def of_speaker(self, speaker: int) -> "Voice":
+        """The voice of another speaker. It has the same stages, and so shares their batches."""
+        other = copy.copy(self)
+        other.speaker_inputs = speaker_inputs(self.config, speaker)
+        return self._speakers.setdefault(speaker, other)
 
     def phraser(self, eager: bool = False) -> Phraser:
         """A new Phraser that spells text out as this voice needs it."""
-        return Phraser(eager, self.english)
+        return Phraser(eager, self.english, self._grammar)
 
 
 @dataclass(frozen=True)
@@ -53,7 +69,7 @@ class Speaker:
     """Speaks one response. Its noise and its ramp run on from phrase to phrase, wherever the text was cut."""
 
     def __init__(self, s: SessionCore, voice: Voice, speed: float = 1.0, speak: Speak | None = None) -> None:
-        self._s, self._voice, self._speed, self._speak = s, voice, speed, speak or s.speak
+        self._s, self._voice, self._speed, self._speak = s, voice, float(speed), speak or s.speak
         self._sentences = 0
         self._chunks = 0
 
@@ -64,7 +80,8 @@ class Speaker:
     async def prepare(self, text: str) -> Utterance:
         voice, sentences = self._voice, []
         for ids in phoneme_ids(voice.config, text):
-            prior, frames = await self._s.call(voice.text, _padded(np.array(ids)), len(ids), self._sentences)
+            inputs = _padded(np.array(ids)), len(ids), self._sentences, self._speed
+            prior, frames = await self._s.call(voice.text, *inputs, *voice.speaker_inputs)
             sentences.append((self._sentences, prior[: len(ids)].repeat(frames[: len(ids)], 0)))
             self._sentences += 1
         return Utterance(sentences, sum(len(prior) for _, prior in sentences) * voice.vocoder.hop_samples / voice.rate)
@@ -84,7 +101,8 @@ class Speaker:
             if len(latents) < min(fed + size, frames):
                 more = await self._flow(counter, prior, len(latents), FLOW_FRAMES if self.started else size)
                 latents = np.concatenate([latents, more])
-            audio = await self._s.call(vocoder, _padded(latents[fed : fed + size], size), fed, frames)
+            chunk = _padded(latents[fed : fed + size], size)
+            audio = await self._s.call(vocoder, chunk, fed, frames, *self._voice.speaker_inputs)
             audio = audio[max(0, vocoder.lag_samples - fed * hop) : left]
             fed += size
             self._chunks += 1
@@ -94,7 +112,9 @@ class Speaker:
         flow = self._voice.flow
         first = max(0, start - flow.reach)
         window = prior[first : start + count + flow.reach]
-        latents: Samples = await self._s.call(flow, _padded(window), len(window), first, counter)
+        latents: Samples = await self._s.call(
+            flow, _padded(window), len(window), first, counter, *self._voice.speaker_inputs
+        )
         return latents[start - first : len(window) if first + len(window) == len(prior) else start - first + count]
 
 

@@ -144,7 +144,7 @@ def test_two_voices_in_one_batch(piper):
         (lambda path, settings: path.write_text("not a model"), antiphon.WeightsError, "cannot read"),
         (lambda path, settings: path.write_text("version https://git-lfs.github.com"), antiphon.WeightsError, "LFS"),
         (lambda path, settings: settings.pop("audio"), antiphon.WeightsError, "audio"),
-        (lambda path, settings: settings.update(num_speakers=2), antiphon.Unsupported, "speakers"),
+        (lambda path, settings: settings.update(num_speakers=2), antiphon.WeightsError, "speakers"),
         (lambda path, settings: settings.update(espeak={"voice": "zz"}), antiphon.WeightsError, "phonemes"),
     ],
 )
