@@ -15,7 +15,18 @@ from antiphon.scheduler.errors import (
     Unsupported,
     WeightsError,
 )
-from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, SpeechStarted, Text, ToolCall
+from antiphon.scheduler.events import (
+    Audio,
+    Done,
+    Event,
+    Heard,
+    Reason,
+    ResponseEnd,
+    SpeechStarted,
+    Text,
+    ToolCall,
+    TurnReport,
+)
 from antiphon.scheduler.limits import Limits
 
 if TYPE_CHECKING:
@@ -47,6 +58,7 @@ __all__ = [
     "Stats",
     "Text",
     "ToolCall",
+    "TurnReport",
     "Unsupported",
     "WeightsError",
 ]

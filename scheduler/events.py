@@ -54,6 +54,8 @@ class Heard(Event):
     """The words recognised in one turn of the caller's speech."""
 
     text: str
+    seconds: float = field(default=0.0, kw_only=True, compare=False)  # of the audio that was transcribed
+    language: str | None = field(default=None, kw_only=True, compare=False)
 
 
 @dataclass(slots=True)
@@ -67,6 +69,11 @@ class SpeechBoundary(Event):
 
     speaking: bool
     seconds: float
+
+
+@dataclass(slots=True)
+class ResponseStarted(Event):
+    """Private, with a `TurnDetection`: the model has begun to answer, though it has no output yet."""
 
 
 @dataclass(slots=True)
@@ -86,10 +93,29 @@ class ToolCall(Event):
 
 
 @dataclass(slots=True)
+class TurnReport:
+    """Where a response's time and tokens went. Times are seconds from the end of the caller's speech or text.
+
+    A step that did not happen has None. Work that began during the pause can be done before `end_of_turn`.
+    """
+
+    ended_by: str = "commit"  # or what chose the length of the pause: "smart_turn", "transcript" or "pause"
+    end_of_turn: float = 0.0
+    transcript: float | None = None
+    first_token: float | None = None
+    first_audio: float | None = None
+    input_tokens: int = 0
+    cached_tokens: int = 0  # of the input, which did not have to be read again
+    output_tokens: int = 0
+
+
+@dataclass(slots=True)
 class ResponseEnd(Event):
     """Closes the response to one request. No audio or text of that response follows."""
 
     reason: Reason
+    report: TurnReport | None = field(default=None, kw_only=True, compare=False, repr=False)
+    error: AntiphonError | None = field(default=None, kw_only=True, compare=False)  # why this response alone failed
 
 
 @dataclass(slots=True)

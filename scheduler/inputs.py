@@ -8,8 +8,8 @@ from typing import NamedTuple
 from numpy import ndarray, uint8
 from numpy.typing import NDArray
 
-from antiphon.scheduler.errors import Closed, QueueFull
-from antiphon.scheduler.events import Samples
+from antiphon.scheduler.errors import AntiphonError, Closed, QueueFull
+from antiphon.scheduler.events import Samples, TurnReport
 from antiphon.scheduler.limits import Limits
 
 MOST_REQUESTS = 10_000  # waiting: even an empty one takes memory
@@ -22,6 +22,18 @@ class Note:
 
     def __len__(self) -> int:
         return 1
+
+
+@dataclass(frozen=True)
+class ToolResult(Note):
+    """The caller's reply to a `ToolCall`."""
+
+    call_id: str
+    json: str
+    respond: bool = False  # the model should answer now, though no commit follows
+
+    def __len__(self) -> int:
+        return len(self.call_id) + len(self.json)
 
 
 class PictureFormat(NamedTuple):
@@ -61,6 +73,8 @@ class Request:
     sent_characters: int = 0
     truncated_seconds: float = math.inf  # where the caller says that it stopped playing the response
     tag: object = None  # the caller's own, from a commit that insists on a response
+    report: TurnReport | None = None  # for its `ResponseEnd`
+    error: AntiphonError | None = None
 
 
 class InputQueue:
@@ -74,6 +88,7 @@ class InputQueue:
         self.samples = 0
         self.characters = 0
         self.pictures = 0
+        self.arrived = 0.0  # when the piece that was taken last had been sent
         self._limits = limits
 
     def check_open(self) -> None:
@@ -108,9 +123,9 @@ class InputQueue:
 
     def take(self, request: Request) -> Piece:
         """The request's next segment of text, or at most a second of its audio."""
-        piece, arrived = request.pieces.popleft()
+        piece, self.arrived = request.pieces.popleft()
         if isinstance(piece, ndarray) and len(piece) > self.rate:
-            request.pieces.appendleft((piece[self.rate :], arrived))
+            request.pieces.appendleft((piece[self.rate :], self.arrived))
             piece = piece[: self.rate]
         self._count(piece, -1)
         return piece

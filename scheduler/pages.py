@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from antiphon.scheduler.errors import ContextFull
+from antiphon.scheduler.errors import AtCapacity, ContextFull
 
 PAGE_TOKENS = 16
 SCRATCH = 0  # the page, and the slot, that padding and discarded rows write to
@@ -90,6 +90,15 @@ class PageTable:
             raise ContextFull(f"the {self._pool.name} needs {tokens} tokens of context and has {self.most_tokens}")
         for _ in range(pages_for(tokens) - len(self.pages)):
             self._append(self._pool._take())
+
+    def reserve(self, tokens: int) -> None:
+        """Raises its reservation to `tokens`, if the pool has that much to spare."""
+        pool, more = self._pool, pages_for(tokens) - pages_for(self.most_tokens)
+        if more > pool.size - pool.reserved:
+            raise AtCapacity(f"the {pool.name} has no room for a context of {tokens:,} tokens (limit: pages)")
+        if more > 0:
+            pool.reserved += more
+            self.most_tokens += more * PAGE_TOKENS
 
     def trim(self, tokens: int) -> None:
         """Keeps the first `tokens`, and leaves the table ready to be written from there on."""

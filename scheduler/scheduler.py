@@ -219,6 +219,7 @@ class Scheduler:
             table.release()
         for request in session.input.requests:
             session.input.discard(request)
+        session.wake = lambda: None  # the engine's refers back to the session
         self.free_slots.append(session.slot)
         self.sessions.remove(session)
         self.live.discard(session)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Generator, Hashable, Mapping, S
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import coroutine
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from numpy import ndarray
 
@@ -19,6 +19,11 @@ from antiphon.scheduler.limits import Limits, Pace
 from antiphon.scheduler.outputs import OutputBuffer
 from antiphon.scheduler.pages import PagePool, PageTable, Prefix
 from antiphon.scheduler.tasks import Alarm, Condition, Repeat, Schedulable, StageCall, Task, Work
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+Result = TypeVar("Result")
 
 HOST_CHARACTERS = 1024
 _EPSILON = 1e-7  # seconds: more than rounding, and less than a sample
@@ -76,6 +81,7 @@ class SessionCore:
         self.tool_calls: set[str] = set()  # that have had no reply
         self.reading: Request | None = None  # what the event that was read last answers
         self.parked: dict[Task, Condition] = {}
+        self.wake: Callable[[], None] = lambda: None  # any thread may call it, to have its conditions tested again
         self._locks = locks
         self._first_audio_seconds = pace.first_audio_seconds
         self._max_seconds = plan.max_seconds or math.inf
@@ -182,6 +188,15 @@ class SessionCore:
             self._spent = 0
             yield
 
+    async def result(self, future: Future[Result]) -> Result:
+        """Waits for work on another thread. It is cancelled if this task is stopped first."""
+        future.add_done_callback(lambda _: self.wake())
+        try:
+            await self.until(future.done)
+        finally:
+            future.cancel()
+        return future.result()
+
     def spawn(self, work: Work) -> Task:
         task = Task(self, work, self.running)
         self.parked[task] = lambda: True
@@ -233,16 +248,20 @@ class SessionCore:
             self.stalled_samples += len(piece)
         return piece
 
+    def expect_response(self) -> None:
+        """Sets the deadline of a response that begins now."""
+        self.deadline = max(self.dry_at, self.now + self._first_audio_seconds)
+
     async def respond(self, request: Request, work: Work) -> None:
         """Runs `work`, which returns a Reason, as the response that cancel and barge-in stop."""
-        self.deadline = max(self.dry_at, self.now + self._first_audio_seconds)
+        self.expect_response()
         task = self.spawn(work)
         task.request = request
         await self.until(lambda: task.done or request.cancelled)
         task.stop()
         await self.until(self.output.fits_control)
         reason = Reason.CANCELLED if request.cancelled else task.result
-        self.output.push(ResponseEnd(reason), request)
+        self.output.push(ResponseEnd(reason, report=request.report, error=request.error), request)
         if reason is not Reason.EMPTY and self.reason is not Reason.MAX_SECONDS:
             self.reason = Reason.CAPPED if reason is Reason.CAPPED else Reason.COMPLETE
 
@@ -267,6 +286,11 @@ class SessionCore:
             if earlier is request:
                 break
             self.drop(earlier)
+
+    @property
+    def playing(self) -> bool:
+        """Whether the caller of a live session is still hearing audio: by the clock, unless it has reported the end."""
+        return self.now < self.dry_at and (self.played_seconds or 0.0) < self.output.generated_seconds - _EPSILON
 
     def heard_seconds(self, request: Request) -> float:
         """How much of a response was played. Unless the caller reports it, all that it has read."""

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from antiphon.scheduler.events import Samples, Text
-from antiphon.scheduler.inputs import Piece, Request
+from antiphon.scheduler.inputs import Piece, Request, ToolResult
 from antiphon.scheduler.session import SessionCore
 
 FRAME_SECONDS = 0.08
@@ -33,7 +33,7 @@ class FrameSession(ABC):
         """Whether the model is in the middle of an answer, so that a live caller who stalls is given silence."""
         return False
 
-    def take_reply(self, reply: str) -> None:
+    def take_reply(self, reply: ToolResult) -> None:
         """Receives a tool's result, after the audio that the client sent before it. A model with tools overrides it."""
         raise AssertionError("a model without tools is sent no replies")
 
@@ -47,7 +47,7 @@ class FrameSession(ABC):
 
     async def _follow(self, request: Request) -> None:
         while (piece := await self._receive(request)) is not None:
-            if isinstance(piece, str):
+            if isinstance(piece, ToolResult):
                 self.take_reply(piece)
                 continue
             assert isinstance(piece, np.ndarray)

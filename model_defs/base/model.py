@@ -112,6 +112,7 @@ class Model(ABC):
     clones: ClassVar[bool] = False  # its `voice` may be a recording to imitate
     writes: ClassVar[bool] = True  # an answer comes with its text
     transcribes: bool = False  # it sends `Heard`
+    judges_turns: bool = False  # a model of turn-taking helps to end the caller's turns
     sees: ClassVar[bool] = False  # it can be shown pictures, unless its weights or options leave vision out
     picture_format: PictureFormat | None = None  # if it can, as it was loaded
     revises: ClassVar[bool] = False  # its settings can change in mid-call

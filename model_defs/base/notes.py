@@ -14,6 +14,7 @@ class TurnDetection:
     silence_seconds: float = 0.7
     respond: bool = True
     interrupt: bool = True
+    semantic: bool = True  # the pause is shorter after a finished question, and longer in mid-sentence
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,49 @@ class Listen(Note):
 
 
 @dataclass(frozen=True)
-class _Words(Note):
-    text: str
+class AddItem(Note):
+    """An item for the conversation's history. `after` is another's key, or "" for the start; None is the end."""
+
+    key: str
+    role: str  # system, user, assistant, call (of a tool) or tool (its result)
+    text: str  # for a call, its arguments
+    after: str | None = None
+    call_id: str = ""
+    name: str = ""  # of the tool that is called
 
     def __len__(self) -> int:
-        return 1 + len(self.text)
+        return 1 + len(self.text) + len(self.name)
 
 
-class Said(_Words):
-    """An earlier reply, for the history."""
+@dataclass(frozen=True)
+class DeleteItem(Note):
+    key: str
 
 
-class Aside(_Words):
-    """This request is answered by reading the text aloud, outside the conversation."""
+def heard_key(number: int) -> str:
+    """The key of the item for a session's `number`th `Heard`, from 0."""
+    return f"heard {number}"
+
+
+def reply_key(number: int) -> str:
+    """The key of the item for the text of a session's `number`th response, from 0."""
+    return f"reply {number}"
+
+
+def call_key(call_id: str) -> str:
+    return f"call {call_id}"
+
+
+def result_key(call_id: str) -> str:
+    return f"result {call_id}"
+
+
+@dataclass(frozen=True)
+class Aside(Note):
+    """This request's response is outside the conversation. It answers `items`, or else the conversation so far."""
+
+    items: tuple[AddItem, ...] | None = None
+    verbatim: bool = False  # it reads their text aloud, and writes nothing
+
+    def __len__(self) -> int:
+        return 1 + sum(map(len, self.items or ()))

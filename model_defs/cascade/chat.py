@@ -1,106 +1,157 @@
-"""One session's conversation: its history, the window over it, and which of its tokens are in the pages."""
+"""One session's use of the local thinker: the window over its messages, and which of their tokens are in the pages."""
 
-import re
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
+from tokenizers.decoders import DecodeStream
 
-from antiphon.model_defs.base.sampler import Sampling
+from antiphon.model_defs.cascade.grammar import CallGrammar
+from antiphon.model_defs.cascade.settings import CascadeSettings
 from antiphon.model_defs.cascade.thinker import Thinker
-from antiphon.model_defs.text.tokenizer import Message, stream_decoder
-from antiphon.scheduler.errors import ContextFull
+from antiphon.model_defs.cascade.writing import CALL_OPENERS, Brief, Deliver, SpeechFilter, Writing, next_turn
+from antiphon.model_defs.text.chat_format import Message, shared_length
+from antiphon.scheduler.errors import AtCapacity, ContextFull
 from antiphon.scheduler.events import Reason
-from antiphon.scheduler.inputs import Request
 from antiphon.scheduler.session import SessionCore
 
 TOKEN_CHARACTERS = 8  # about twice the mean of English
 LEAST_TURN_TOKENS = 32  # what the instructions must leave free
+TALK_SHARE = 0.75  # of the usual context. Long instructions lengthen the context, to leave this much for talk
+CALL_TOKENS_PER_SECOND = 12  # both sides talking fast, with the template's tokens
 
 
-@dataclass
-class Exchange:
-    """A user's turn and its reply, as pieces of text with the seconds that each takes to say."""
+@dataclass(frozen=True, eq=False)
+class LocalBrief(Brief):
+    """A brief, with what the local thinker works out from it."""
 
-    words: str
-    request: Request | None  # until the reply has been cut to what was heard
-    reply: list[tuple[str, float]] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class SessionConfig:
-    """A session's instructions, context size and sampling."""
-
-    instructions: list[Message]
-    opening: tuple[int, ...]  # the tokens that every prompt with these instructions begins with
-    context_tokens: int
-    sampling: Sampling
+    opening: tuple[int, ...] = ()  # the tokens that every prompt with these instructions and tools begins with
+    frame_tokens: int = 0  # of a prompt with no words of the user's
+    context_tokens: int = 0
+    grammar: CallGrammar | None = None
 
     @classmethod
-    def of(cls, thinker: Thinker, instructions: str, sampling: Sampling, turn_tokens: int | None) -> "SessionConfig":
-        system = [Message("system", instructions)] if instructions else []
-        one, other = (thinker.format.encode([*system, Message("user", words)]) for words in ("a", "1"))
+    def prepare(cls, thinker: Thinker, settings: CascadeSettings) -> Self:
+        brief = Brief.of(settings)
+        one, other = (thinker.format.encode([*brief.system(), Message("user", words)], brief.tools) for words in "a1")
         if len(one) + LEAST_TURN_TOKENS > thinker.context_tokens:
             raise ContextFull(
-                f"the instructions take {len(one)} tokens, which leaves no room in a context of "
-                f"{thinker.context_tokens} (limit: context_tokens)"
+                f"the instructions{' and tools' * bool(brief.tools)} take {len(one)} tokens, which leaves no room in a "
+                f"context of {thinker.context_tokens} (limit: context_tokens)"
             )
-        context = thinker.context_tokens
-        if turn_tokens is not None:
-            context = min(context, len(one) + LEAST_TURN_TOKENS + turn_tokens)
-        return cls(system, tuple(one[: _shared_length(one, other)]), context, sampling)
+        usual = thinker.usual_context_tokens
+        context = min(thinker.context_tokens, max(usual, len(one) + int(TALK_SHARE * usual)))
+        if settings.max_seconds is not None:
+            talk = thinker.reply_tokens + math.ceil(settings.max_seconds * CALL_TOKENS_PER_SECOND)
+            talk += 2 * len((settings.text or "").encode())  # the reply may take half of the context
+            context = min(context, len(one) + LEAST_TURN_TOKENS + talk)
+        allowed = [tool for tool in brief.tools if tool["name"] in brief.allowed]
+        return cls(
+            **vars(brief),
+            opening=tuple(one[: shared_length(one, other)]),
+            frame_tokens=len(one),
+            context_tokens=context,
+            grammar=thinker.grammars.of(allowed) if allowed else None,
+        )
 
 
 class Chat:
-    """A session's history, and the thinker's replies to it."""
+    """The local thinker's `Writer`."""
 
-    def __init__(self, s: SessionCore, thinker: Thinker, config: SessionConfig) -> None:
-        self.history: list[Exchange] = []
+    def __init__(self, s: SessionCore, thinker: Thinker) -> None:
         self._s, self._thinker = s, thinker
         self._pages = s.pages[thinker.kv.pool]
         self._cached: list[int] = []
-        self.follow(config)
+        before_name = thinker.format.calls.before_name
+        mark = before_name.partition("{")[0].removesuffix("[").strip()
+        self._openers = [*CALL_OPENERS, *([mark] if mark else [])]
 
-    def follow(self, config: SessionConfig) -> None:
-        """Takes new settings, from the next reply on. The pages keep what the old and new prompts both begin with."""
-        thinker, self._config = self._thinker, config
-        self._settings = np.array(config.sampling, np.float32)
-        frame = len(thinker.format.encode([*config.instructions, Message("user", "")]))
-        self._cap = min(thinker.reply_tokens, (config.context_tokens - frame) // 2)
-        self._room = config.context_tokens - self._cap
-        self._refill = frame + (self._room - frame) // 4
-
-    def remember(self, words: str, reply: str) -> None:
-        """Adds an exchange that took place elsewhere. What could never fit goes now, so that tokenising stays quick."""
-        most = TOKEN_CHARACTERS * self._room
-        self.history.append(Exchange(words[-most // 4 :], None, [(reply[-most // 4 :], 0.0)]))
-        while sum(TOKEN_CHARACTERS * 8 + len(e.words) + sum(len(t) for t, _ in e.reply) for e in self.history) > most:
-            del self.history[0]
-
-    async def open(self) -> None:
-        """Puts the instructions in the pages."""
-        opening = self._config.opening
-        if opening:
+    async def follow(self, brief: Brief) -> None:
+        """Takes a brief, and starts the pages from its opening, which sessions with the same one share."""
+        assert isinstance(brief, LocalBrief)
+        self._brief, self._settings = brief, np.array(brief.sampling, np.float32)
+        self._cap = min(self._thinker.reply_tokens, (brief.context_tokens - brief.frame_tokens) // 2)
+        self._room = brief.context_tokens - self._cap
+        try:
+            self._pages.reserve(brief.context_tokens)
+        except AtCapacity:  # each reply tries again, and fails with that cause
+            return
+        if shared_length(self._cached, opening := brief.opening) < len(opening):
+            self._cached = []
+            self._pages.trim(0)
             await self._s.prompt(self._thinker.kv.pool, opening, len(opening), lambda: self._feed(opening, 1))
-        self._cached = list(opening)
+            self._cached = list(opening)
 
-    async def write(self, deliver: Callable[[str], Awaitable[None]]) -> Reason:
-        """Answers the last turn of the history, token by token."""
-        prompt, thinker = self._prompt(), self._thinker
+    async def write(self, writing: Writing, deliver: Deliver) -> Reason:
+        self._pages.reserve(self._brief.context_tokens)
+        prompt, report = self._prompt(writing), writing.report
+        report.input_tokens, report.cached_tokens = len(prompt), shared_length(self._cached, prompt[:-1])
+        said: str | Reason = "" if self._brief.must_call else await self._write_text(prompt, writing, deliver)
+        if isinstance(said, Reason):
+            return said
+        if not self._brief.grammar:  # it began a call, and has no tool to call
+            return Reason.COMPLETE
+        chat = self._thinker.format
+        opening = chat.tokenizer.encode(chat.calls.before_name, add_special_tokens=False).ids
+        tokens = [*prompt, *chat.plain(said), *opening]
+        return await self._write_call(
+            tokens, len(prompt) + self._cap - len(tokens), self._brief.grammar.begin(), writing
+        )
+
+    async def _write_text(self, prompt: list[int], writing: Writing, deliver: Deliver) -> str | Reason:
+        """Writes freely. Returns why that ended, or if a tool call began, the text before it."""
+        s, thinker, tokenizer = self._s, self._thinker, self._thinker.format.tokenizer
+        speech = SpeechFilter(self._openers, thinking=tokenizer.decode(prompt[-8:], False).rstrip().endswith("<think>"))
         first = await self._feed(prompt, self._cap)
         self._pages.grow(len(prompt) + self._cap)
-        decode = stream_decoder(thinker.format.tokenizer)
-        fed: list[int] = []
-        async for token in self._s.repeat(thinker.step, first):
-            self._cached += fed  # a token is in the pages once the next one has been chosen
-            fed = [token]
-            if token not in thinker.stops and (text := decode(token)):
-                await deliver(text)
+        stream, fed, said = DecodeStream(skip_special_tokens=True), list[int](), list[str]()
+
+        async def decode() -> None:
+            async for token in s.repeat(thinker.step, first):
+                self._cached += fed  # a token is in the pages once the next one has been chosen
+                fed[:] = [token]
+                writing.report.output_tokens += 1
+                text = tokenizer.id_to_token(token)  # a mark may be a special token, which decodes to nothing
+                if text not in (*self._openers, "<think>", "</think>"):
+                    text = "" if token in thinker.stops else stream.step(tokenizer, token) or ""
+                said.append(speech.feed(text))
+                await deliver(said[-1])
+                if speech.calling:
+                    return
+
+        decoding = s.spawn(decode())  # a task of its own, whose end withdraws any step that was queued ahead
+        await s.until(lambda: decoding.done)
         self._pages.trim(len(self._cached))
+        if speech.calling:
+            return "".join(said)
+        await deliver(speech.flush())
         return Reason.COMPLETE if fed[0] in thinker.stops else Reason.CAPPED
 
+    async def _write_call(self, tokens: list[int], cap: int, grammar: CallGrammar, writing: Writing) -> Reason:
+        """Goes on from the start of a call, within its grammar. One unfinished after `cap` tokens is dropped."""
+        if cap <= 0:
+            return Reason.CAPPED
+        await self._feed(tokens[:-1], 1)
+        self._pages.grow(len(tokens) + cap)
+        token = tokens[-1]
+        for _ in range(cap):
+            fed, token = (
+                token,
+                await self._s.call(self._thinker.constrained, grammar.allowed(), token, len(self._cached)),
+            )
+            self._cached.append(fed)
+            writing.report.output_tokens += 1
+            grammar.take(token)
+            if grammar.complete:
+                writing.calls.append(grammar.call())
+                break
+        self._pages.trim(len(self._cached))
+        return Reason.COMPLETE if grammar.complete else Reason.CAPPED
+
     async def _feed(self, tokens: Sequence[int], cap: int) -> tuple[int, bool]:
-        del self._cached[_shared_length(self._cached, tokens[:-1]) :]
+        del self._cached[shared_length(self._cached, tokens[:-1]) :]
         self._pages.trim(len(self._cached))
         self._pages.grow(len(tokens))
         while True:
@@ -111,52 +162,30 @@ class Chat:
             if len(self._cached) == len(tokens):
                 return token, stop
 
-    def _prompt(self) -> list[int]:
+    def _prompt(self, writing: Writing) -> list[int]:
         """The tokens to answer. If the context is full, most of the history goes at once: what stays is fed again."""
-        for exchange in self.history[:-1]:
-            self._cut_to_heard(exchange)
-        last = self.history[-1]
-        last.words = last.words[-TOKEN_CHARACTERS * self._room :]  # so that tokenising never takes long
-        tokens = self._encode()
-        if len(tokens) > self._room:
-            while len(tokens) > self._refill and len(self.history) > 1:
-                del self.history[: max(1, len(self.history) // 8)]
-                tokens = self._encode()
-            while len(tokens) > self._room:
-                last.words = self._thinker.format.without_first(last.words, len(tokens) - self._room)
-                tokens = self._encode()
+        brief, chat, most = self._brief, self._thinker.format, TOKEN_CHARACTERS * self._room
+        system = brief.system(writing.instructions)
+        messages = [message._replace(content=message.content[-most:]) for message in writing.messages]
+
+        def encode() -> list[int]:
+            return chat.encode([*system, *messages[writing.dropped :]], brief.tools)
+
+        if len(tokens := encode()) <= self._room:
+            return tokens
+        refill = brief.frame_tokens + (self._room - brief.frame_tokens) // 4
+        while len(tokens) > refill and (start := next_turn(messages, writing.dropped)) > writing.dropped:
+            writing.dropped, tokens = start, encode()
+        while len(tokens) > self._room:  # the last turn alone is too long, so its longest message loses its start
+            longest = max(
+                range(writing.dropped, len(messages)), key=lambda index: len(messages[index].content), default=0
+            )
+            if not messages or not (content := messages[longest].content):
+                raise ContextFull(
+                    f"the last turn does not fit a context of {brief.context_tokens} (limit: context_tokens)"
+                )
+            messages[longest] = messages[longest]._replace(
+                content=chat.without_first(content, len(tokens) - self._room)
+            )
+            tokens = encode()
         return tokens
-
-    def _encode(self) -> list[int]:
-        messages = list(self._config.instructions)
-        for exchange in self.history:
-            unanswered = f"{messages.pop().content} " if messages and messages[-1].role == "user" else ""
-            messages.append(Message("user", unanswered + exchange.words))
-            if reply := "".join(text for text, _ in exchange.reply).strip():
-                messages.append(Message("assistant", reply))
-        return self._thinker.format.encode(messages)
-
-    def _cut_to_heard(self, exchange: Exchange) -> None:
-        request = exchange.request
-        if not request or not (request.cancelled or request.truncated_seconds < request.sent_seconds):
-            return
-        kept = request.sent_characters
-        if any(seconds for _, seconds in exchange.reply):
-            kept = _characters_within(exchange.reply, self._s.heard_seconds(request))
-        exchange.reply = [("".join(text for text, _ in exchange.reply)[:kept], 0.0)]
-        exchange.request = None
-
-
-def _characters_within(reply: list[tuple[str, float]], heard_seconds: float) -> int:
-    """How many characters of whole words were heard. Within a phrase, time is taken to be even over its characters."""
-    kept = 0
-    for text, seconds in reply:
-        if seconds > heard_seconds + 1e-3:
-            reached = len(text) * heard_seconds / seconds
-            return kept + max((word.end() for word in re.finditer(r"\S+", text) if word.end() <= reached), default=0)
-        kept, heard_seconds = kept + len(text), heard_seconds - seconds
-    return kept
-
-
-def _shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

@@ -1,90 +1,74 @@
 """The model `cascade`: voice activity, speech recognition, a language model and a voice, one after another."""
 
+import json
 import logging
-import math
-from collections import deque
-from dataclasses import dataclass, replace
+import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
 
 from antiphon.model_defs.base.model import Model, Setup, Sources, named_parts
-from antiphon.model_defs.base.notes import Aside, EndSpeech, Said, TurnDetection
-from antiphon.model_defs.base.sampler import Sampling
-from antiphon.model_defs.base.settings import (
-    INTERNAL,
-    RepetitionPenalty,
-    Settings,
-    Temperature,
-    TopK,
-    TopP,
-)
+from antiphon.model_defs.base.notes import AddItem, Aside, DeleteItem, EndSpeech
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import Workload
-from antiphon.model_defs.cascade.chat import Chat, Exchange, SessionConfig
-from antiphon.model_defs.cascade.listener import Listener, NewSettings
+from antiphon.model_defs.cascade.chat import TOKEN_CHARACTERS, Chat, LocalBrief
+from antiphon.model_defs.cascade.chat_server import ChatServer, RemoteChat, is_url
+from antiphon.model_defs.cascade.conversation import Conversation, Revision
+from antiphon.model_defs.cascade.settings import CascadeOptions, CascadeSettings
 from antiphon.model_defs.cascade.thinker import Thinker
+from antiphon.model_defs.cascade.turn_taking import NODS
+from antiphon.model_defs.cascade.utterance import Ears
 from antiphon.model_defs.cascade.workload import workload
+from antiphon.model_defs.cascade.writing import Brief
+from antiphon.model_defs.hearing import smart_turn
 from antiphon.model_defs.hearing.transcriber import Transcriber
+from antiphon.model_defs.hearing.transcripts import check_language
 from antiphon.model_defs.hearing.vad import VoiceActivity
 from antiphon.model_defs.loading.checkpoint import GENERATED
 from antiphon.model_defs.piper.catalog import HUB_VOICES, Catalog
-from antiphon.model_defs.piper.model import Piper, read_aloud, read_requests
-from antiphon.model_defs.piper.voice import Speaker, Voice
-from antiphon.model_defs.text.phrases import Phrase, Phraser
-from antiphon.scheduler.events import Reason, Text
+from antiphon.model_defs.piper.model import Piper, read_requests
+from antiphon.scheduler.errors import InvalidInput, Unsupported, WeightsError
 from antiphon.scheduler.pages import pages_for
 from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
 
 PARTS = {"ear": "openai/whisper-base", "thinker": "HuggingFaceTB/SmolLM2-360M-Instruct", "voice": HUB_VOICES}
-INSTRUCTIONS = "You are a friendly voice assistant. Reply to the user with one short sentence of at most fifteen words."
-CALL_TOKENS_PER_SECOND = 12  # both sides talking fast, with the template's tokens
+NO_PART = "none"  # as the source of `turn`, which is optional
+MOST_VOICES = 16  # of one session
 
 log = logging.getLogger("antiphon")
-
-
-class CascadeSettings(Settings):
-    text: str | None = None
-    audio: bool = True
-    instructions: str = INSTRUCTIONS
-    voice: str | None = None
-    temperature: Temperature = 0.2
-    top_k: TopK = 50
-    top_p: TopP = 0.9
-    repetition_penalty: RepetitionPenalty = 1.0
-    read_aloud: Annotated[bool, INTERNAL] = False  # the session is a speech model's, in this model's voice
-    detection: Annotated[TurnDetection | None, INTERNAL] = None
-
-
-@dataclass(frozen=True)
-class _Revision(NewSettings):
-    config: SessionConfig
-    voice: Voice | None
-
-    def __len__(self) -> int:
-        return 1 + len(self.config.opening)
 
 
 class Cascade(Model):
     kind = Kind.TURN
     settings_type = CascadeSettings
-    notes = frozenset({EndSpeech, Said, Aside})
+    options_type = CascadeOptions
+    notes = frozenset({EndSpeech, AddItem, DeleteItem, Aside})
     revises = True
     transcribes = True
 
     def __init__(self, setup: Setup) -> None:
         parts = cascade_parts(setup.weights)
-        log.info("loading the thinker (%s)", parts["thinker"])
-        self.thinker = Thinker(parts["thinker"], setup)
+        self.thinker: Thinker | ChatServer
+        if is_url(parts["thinker"]):
+            self.thinker = ChatServer(parts["thinker"], CascadeOptions(**setup.options), setup.limits)
+        elif setup.options:
+            raise Unsupported(f"the option {min(setup.options)} is for a thinker that is a chat server's URL")
+        else:
+            log.info("loading the thinker (%s)", parts["thinker"])
+            self.thinker = Thinker(parts["thinker"], setup)
         log.info("loading the ear (%s)", parts["ear"])
-        self.vad = VoiceActivity(parts["ear"], setup.memory)
-        self.ear = Transcriber(parts["ear"], setup)
+        self.vad, self.ear = VoiceActivity(parts["ear"], setup.memory), Transcriber(parts["ear"], setup)
+        nods = self.ear.primed("ear.nod", NODS) if self.ear.trained else None
+        self.ears = Ears(self.vad, self.ear, nods, _load_smart_turn(parts.get("turn")) if nods else None)
+        self.judges_turns = bool(self.ears.smart_turn)
         self.voices = Catalog(parts["voice"], setup)
         self.output_rate = self.voices.get(None).rate
 
     @property
     def stages(self) -> list[Stage]:
-        return [self.vad, self.ear, self.ear.step, self.thinker, self.thinker.step, *self.voices.stages]
+        thinker, nods = self.thinker, [self.ears.nods] if self.ears.nods else []
+        thinking = [thinker, thinker.step, thinker.constrained] if isinstance(thinker, Thinker) else []
+        return [self.vad, self.ear, *nods, self.ear.step, *thinking, *self.voices.stages]
 
     @property
     def voice_names(self) -> list[str]:
@@ -92,101 +76,58 @@ class Cascade(Model):
 
     def plan(self, settings: CascadeSettings) -> SessionPlan:
         if settings.read_aloud:
-            plan = self.session_plan(settings, partial(read_requests, self.voices.get(settings.voice), 1.0))
+            plan = self.session_plan(settings, partial(read_requests, self.voices.get(settings.voice), settings.speed))
             return replace(plan, kind=Kind.SPEECH)
-        first = self.revise(settings)
-        pages = {self.thinker.kv.pool: pages_for(first.config.context_tokens), **self.ear.pages}
+        first, pages = self.revise(settings), dict(self.ear.pages)
+        if isinstance(self.thinker, Thinker) and isinstance(first.brief, LocalBrief):
+            pages[self.thinker.kv.pool] = pages_for(first.brief.context_tokens)
         return self.session_plan(settings, partial(self._converse, first), pages)
+
+    @classmethod
+    def generated_like(cls, weights: Sources, source: str) -> Sources:
+        thinker = cascade_parts(weights)["thinker"]
+        return dict.fromkeys(PARTS, source) | {"thinker": thinker} if is_url(thinker) else source
 
     @classmethod
     def speech_model(cls, weights: Sources) -> tuple[type[Model], Sources]:
         return Piper, cascade_parts(weights)["voice"]
 
     def workload(self) -> Workload:
-        return workload(self.vad, self.ear, self.thinker, self.voices.get(None))
+        thinker = self.thinker if isinstance(self.thinker, Thinker) else None
+        return workload(self.vad, self.ear, thinker, self.voices.get(None))
 
-    def revise(self, settings: CascadeSettings) -> _Revision:
-        turn_tokens = None
-        if settings.max_seconds is not None:
-            turn_tokens = self.thinker.reply_tokens + math.ceil(settings.max_seconds * CALL_TOKENS_PER_SECOND)
-            turn_tokens += 2 * len((settings.text or "").encode())  # the reply may take half of the context
-        config = SessionConfig.of(self.thinker, settings.instructions.strip(), Sampling.of(settings), turn_tokens)
-        return _Revision(settings.detection, config, self.voices.get(settings.voice) if settings.audio else None)
+    def revise(self, settings: CascadeSettings) -> Revision:
+        thinker, others = self.thinker, json.loads(settings.voices or "[]")
+        if not (isinstance(others, list) and len(others) <= MOST_VOICES and all(isinstance(n, str) for n in others)):
+            raise InvalidInput(f"voices must be a list of at most {MOST_VOICES} voices' names")
+        brief = LocalBrief.prepare(thinker, settings) if isinstance(thinker, Thinker) else Brief.of(settings)
+        voices = tuple(map(self.voices.get, [settings.voice, *others] if settings.audio else [None]))
+        language = check_language(self.ear, settings.language)
+        return Revision(settings.detection, language, brief, voices, settings.audio, settings.speed)
 
-    async def _converse(self, first: _Revision, s: SessionCore) -> None:
-        listener, chat = Listener(s, self.vad, self.ear, first.detection), Chat(s, self.thinker, first.config)
-        voice = first.voice
-        listening = s.spawn(listener.run())
-        await chat.open()
-        while await s.more(listener.turns, listening):
-            request, words, note = listener.turns[0]
-            match note:
-                case _Revision():
-                    chat.follow(note.config)
-                    voice = note.voice
-                case Said():
-                    chat.remember(words, note.text)
-                case Aside():
-                    await s.respond(request, _read_aside(s, voice or self.voices.get(None), note.text))
-                case _ if words:
-                    chat.history.append(Exchange(words, request))
-                    await s.respond(request, _speak(s, chat, voice) if voice else _type(s, chat))
-                case _:
-                    await s.respond(request, _say_nothing())
-            listener.turns.popleft()
-
-
-async def _say_nothing() -> Reason:
-    return Reason.EMPTY
-
-
-async def _read_aside(s: SessionCore, voice: Voice, text: str) -> Reason:
-    segments = iter([text])
-
-    async def receive() -> str | None:
-        return next(segments, None)
-
-    return await read_aloud(s, voice, receive)
-
-
-async def _type(s: SessionCore, chat: Chat) -> Reason:
-    async def deliver(text: str) -> None:
-        chat.history[-1].reply.append((text, 0.0))
-        await s.emit(Text(text))
-
-    return await chat.write(deliver)
-
-
-async def _speak(s: SessionCore, chat: Chat, voice: Voice) -> Reason:
-    """Speaks a reply as it is written. The thinker stays in its batch while the voice speaks the finished phrases."""
-    phraser, speaker = Phraser(eager=True, english=voice.english), Speaker(s, voice)
-    phrases: deque[Phrase] = deque()
-
-    async def deliver(text: str) -> None:
-        phrases.extend(phraser.feed(text))
-        await s.until(lambda: speaker.started or not phrases)  # until its first audio, the voice goes first
-
-    async def write() -> Reason:
-        reason = await chat.write(deliver)
-        phrases.extend(phraser.flush())
-        return reason
-
-    writing = s.spawn(write())
-    while await s.more(phrases, writing):
-        utterance = await speaker.prepare(phrases[0].spoken)
-        chat.history[-1].reply.append((phrases[0].text, utterance.seconds))
-        await s.emit(Text(phrases[0].text))
-        await speaker.say(utterance)
-        phrases.popleft()
-    reason: Reason = writing.result
-    return reason
+    async def _converse(self, first: Revision, s: SessionCore) -> None:
+        thinker = self.thinker
+        writer = Chat(s, thinker) if isinstance(thinker, Thinker) else RemoteChat(s, thinker)
+        usual = thinker.usual_context_tokens if isinstance(thinker, Thinker) else thinker.context_tokens
+        await Conversation(s, self.ears, writer, first, TOKEN_CHARACTERS * usual).run()
 
 
 def cascade_parts(weights: Sources) -> dict[str, str]:
     """The source of each part. A lone checkpoint is the thinker; a folder may hold parts in folders of their names."""
     if not isinstance(weights, str):
-        return PARTS | named_parts(weights, *PARTS)
+        return PARTS | named_parts(weights, *PARTS, "turn")
     if weights in GENERATED:
         return dict.fromkeys(PARTS, weights)
-    folders = {part: Path(weights) / part for part in PARTS}
-    return PARTS | ({part: str(folder) for part, folder in folders.items() if folder.is_dir()} or {"thinker": weights})
+    folders = {part: str(folder) for part in (*PARTS, "turn") if (folder := Path(weights) / part).is_dir()}
+    return PARTS | ({"turn": NO_PART} | folders if folders else {"thinker": weights})
+
+
+def _load_smart_turn(source: str | None) -> smart_turn.SmartTurn | None:
+    """Smart Turn, from the hub unless a source is named. It is optional, so only one that was named must load."""
+    try:
+        return None if source == NO_PART else smart_turn.SmartTurn(source or smart_turn.HUB, os.cpu_count() or 1)
+    except WeightsError as error:
+        if source:
+            raise
+        log.info("going on without Smart Turn, so the pause and the transcript end a turn: %s", error)
+        return None

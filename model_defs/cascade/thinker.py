@@ -1,5 +1,6 @@
 """The language model, as a prefill stage and a step stage over one paged cache."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,18 @@ from torch import Tensor
 from antiphon.model_defs.base.memory import Counts, PagedKV
 from antiphon.model_defs.base.model import Setup
 from antiphon.model_defs.base.sampler import EVERY_RULE, Sampler, token_mask
-from antiphon.model_defs.base.stage import PromptStage
+from antiphon.model_defs.base.stage import PromptStage, Stage
+from antiphon.model_defs.cascade.grammar import Grammars
 from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
 from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
 from antiphon.model_defs.networks.llama import Llama, LlamaConfig
-from antiphon.model_defs.text.tokenizer import CHATML, ChatFormat, Message, byte_tokenizer
+from antiphon.model_defs.text.chat_format import CHATML, ChatFormat, Message
+from antiphon.model_defs.text.tokenizer import byte_tokenizer
 
 SMOL = LlamaConfig(49_152, 960, 2560, layers=32, heads=15, kv_heads=5, head_dim=64, positions=8192)
 TINY = LlamaConfig(258, 64, 96, layers=2, heads=4, kv_heads=2, head_dim=16, positions=512)
-CONTEXT_TOKENS = 2048
+CONTEXT_TOKENS = 2048  # of a session, unless its instructions and tools need more
+MOST_CONTEXT_TOKENS = 8192
 REPLY_TOKENS = 256
 TINY_REPLY_TOKENS = 24
 
@@ -41,7 +45,9 @@ class Thinker(PromptStage):
                     stored |= checkpoint.json("generation_config.json")
                 loaders, stops = checkpoint_loaders(checkpoint), np.ravel(stored.get("eos_token_id", [])).tolist()
         self.stops = {token for token in (*stops, self.format.eos) if token is not None and token < config.vocabulary}
-        self.context_tokens = min(setup.limits.context_tokens or CONTEXT_TOKENS, config.positions)
+        self.vocabulary = config.vocabulary
+        self.context_tokens = min(setup.limits.context_tokens or MOST_CONTEXT_TOKENS, config.positions)
+        self.usual_context_tokens = min(setup.limits.context_tokens or CONTEXT_TOKENS, config.positions)
         self.reply_tokens = setup.limits.reply_tokens or (TINY_REPLY_TOKENS if source == "tiny" else REPLY_TOKENS)
         super().__init__(setup.limits.prefill_tokens, self.context_tokens)
 
@@ -56,6 +62,11 @@ class Thinker(PromptStage):
             setup.memory, "thinker", token_mask(config.vocabulary, self.stops, setup.device), banned
         )
         self.step = self._sampler.step(self._decoder)
+        self.constrained = _Constrained(self._decoder, self._sampler, self.kv, config.vocabulary)
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.format, self.vocabulary, self.stops)
 
     def examples(self) -> list[tuple[Any, ...]]:
         return [(np.zeros(5, np.int64), 20, 9, np.array(EVERY_RULE, np.float32))]
@@ -66,6 +77,27 @@ class Thinker(PromptStage):
         self.kv.lengths[slots] = kept
         self._sampler.begin(slots, caps, settings)
         return self._sampler.choose(slots, *self._decoder(slots, tokens, counts), self._sampler.banned)
+
+
+class _Constrained(Stage):
+    """A decoding step that may choose only some tokens: (a bit for each, the last token, the tokens before it)."""
+
+    name = "thinker.call"
+    graphed = True
+    max_batch = 32
+
+    def __init__(self, decoder: "_Decoder", sampler: Sampler, kv: PagedKV, vocabulary: int) -> None:
+        self._decoder, self._sampler, self._kv, self._vocabulary = decoder, sampler, kv, vocabulary
+        self._bits = 2 ** torch.arange(8, dtype=torch.uint8, device=kv.table.device)
+
+    def examples(self) -> list[tuple[Any, ...]]:
+        return [(np.full(-(-self._vocabulary // 32) * 4, 0b10110, np.uint8), 1, 20)]
+
+    def forward(self, slots: Tensor, allowed: Tensor, token: Tensor, kept: Tensor) -> Tensor:
+        self._kv.lengths[slots] = kept
+        logits, positions = self._decoder(slots, token)
+        banned = (allowed[..., None] & self._bits).flatten(1)[:, : self._vocabulary] == 0
+        return self._sampler.choose(slots, logits.masked_fill_(banned, -torch.inf), positions, None)[0]
 
 
 class _Decoder:

@@ -20,17 +20,17 @@ def _hear_any_sound(slot: int, frames: Samples) -> Samples:
     return np.asarray(frames.any(1), np.float32)
 
 
-def workload(vad: VoiceActivity, ear: Transcriber, thinker: Thinker, voice: Voice) -> Workload:
+def workload(vad: VoiceActivity, ear: Transcriber, thinker: Thinker | None, voice: Voice) -> Workload:
     question = [*ear.tokenizer.encode(QUESTION, add_special_tokens=False).ids, ear.end]
-    answer = [*thinker.format.tokenizer.encode(ANSWER, add_special_tokens=False).ids, min(thinker.stops)]
     heard, written, speaking = ScriptedTokens(), ScriptedTokens(), voice_workload(voice)
     scripts: dict[Stage, Script] = {
         vad: _hear_any_sound,
-        ear: lambda slot, *_: heard.begin(slot, question),
+        ear: lambda slot, *_: (*heard.begin(slot, question), 0.0, np.ones(1), 0.0),
         ear.step: heard.step,
-        thinker: lambda slot, *_: written.begin(slot, answer),
-        thinker.step: written.step,
     }
-    blocks, tokens = StageRate(vad.live_calls_per_second), StageRate(TOKENS_PER_SECOND)
-    rates = {vad: blocks, ear.step: tokens, thinker.step: tokens, **speaking.rates}
-    return Workload(rates, {**scripts, **speaking.scripts})
+    rates = {vad: StageRate(vad.live_calls_per_second), ear.step: StageRate(TOKENS_PER_SECOND)}
+    if thinker:
+        answer = [*thinker.format.plain(ANSWER), min(thinker.stops)]
+        scripts |= {thinker: lambda slot, *_: written.begin(slot, answer), thinker.step: written.step}
+        rates[thinker.step] = StageRate(TOKENS_PER_SECOND)
+    return Workload({**rates, **speaking.rates}, {**scripts, **speaking.scripts})

@@ -9,7 +9,9 @@ from antiphon.model_defs.base.notes import TurnDetection
 from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.hearing.segmenter import Frame, Segmenter, frames_in
 from antiphon.model_defs.hearing.transcriber import Transcriber
+from antiphon.model_defs.hearing.transcripts import AUTO, Transcripts
 from antiphon.model_defs.hearing.vad import VoiceActivity
+from antiphon.model_defs.networks.whisper import RATE
 from antiphon.scheduler.events import Heard, Samples, SpeechBoundary, SpeechStarted
 from antiphon.scheduler.pages import PagePool
 from antiphon.scheduler.session import SessionCore
@@ -51,9 +53,10 @@ class Monitor:
         self.detection = TurnDetection()  # if it is not `on`, there is one transcript for each call of `end_speech`
         self.interrupt: Callable[[], None] | None = None  # a barge-in: called as speech begins, before it is announced
         self.reports = False  # it sends each `SpeechBoundary`, and then `Heard` even if that is empty
-        self._s, self._transcriber, self._speech = s, hearing.transcriber, Segmenter(s, hearing.vad)
+        self._s, self._speech = s, Segmenter(s, hearing.vad)
+        self._transcripts = Transcripts(s, hearing.transcriber, AUTO) if hearing.transcriber else None
         self._waiting: deque[Samples | bool] = deque()  # speech, and then whether to send even an empty transcript
-        self._words = ""
+        self._words, self._seconds = "", 0.0
         if s.live and hearing.transcriber:
             s.spawn(self._transcribe_always())
 
@@ -100,7 +103,7 @@ class Monitor:
             await self._queue(reports)
 
     async def _queue(self, work: Samples | bool) -> None:
-        if not self._transcriber:
+        if not self._transcripts:
             return
         if isinstance(work, bool) or len(self._waiting) < 2 * MOST_WAITING:
             self._waiting.append(work)
@@ -115,12 +118,14 @@ class Monitor:
             await self._transcribe_next()
 
     async def _transcribe_next(self) -> None:
-        assert self._transcriber
+        assert self._transcripts
         work = self._waiting[0]
         if isinstance(work, bool):
-            words, self._words = self._words.strip(), ""
-            if words or work:
-                await self._s.emit(Heard(words))
-        elif len(work):
-            self._words = f"{self._words} {await self._transcriber.transcribe(self._s, work)}"[-MOST_CHARACTERS:]
+            heard = Heard(self._words.strip(), seconds=self._seconds, language=self._transcripts.language)
+            self._words, self._seconds = "", 0.0
+            if heard.text or work:
+                await self._s.emit(heard)
+        else:
+            self._words = f"{self._words} {(await self._transcripts.transcribe(work)).text}"[-MOST_CHARACTERS:]
+            self._seconds += len(work) / RATE
         self._waiting.popleft()

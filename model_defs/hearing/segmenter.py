@@ -15,13 +15,18 @@ MARGIN = 16  # kept on each side of it, for the soft sounds that the detector mi
 WINDOW = 875  # 28 s, which leaves Whisper its padding
 CUT_WITHIN = 310  # a full window is cut at the quietest point of its last 10 s
 
+# The detector tires of repeated syllables, such as a run of nines. So once it has been sure of speech, a sound nearly
+# as loud still counts, if the room is quiet between sounds.
+SURE, SURE_FRAMES = 0.9, 10
+LOUD, HUSHED, HUSHED_WITHIN = 0.3, 0.05, 24  # shares of the speech's level, and frames
+
 
 class Frame(NamedTuple):
     """32 ms of audio, and the probability that it is speech."""
 
-    samples: Samples
+    samples: Samples  # fewer in the last frame before a commit
     probability: float
-    length: int  # of its samples that are real: the last frame before a commit is padded
+    level: float  # root mean square
 
 
 def frames_in(seconds: float) -> int:
@@ -34,6 +39,8 @@ class Segmenter:
     def __init__(self, s: SessionCore, vad: VoiceActivity) -> None:
         self.speaking = False
         self.voiced = self.quiet = 0  # frames in the latest run of each
+        self.age = 0  # frames since the present speech began
+        self._sure_frames, self._sure_levels = 0, 0.0  # the number of frames that surely were speech, and their sum
         self._s, self._vad = s, vad
         self._sizes = vad.block_frames if s.live else vad.block_frames[-1:]  # one size, so that cuts cannot matter
         self._unjudged: Samples = np.zeros(0, np.float32)
@@ -69,22 +76,28 @@ class Segmenter:
     def add(self, frame: Frame, threshold: float) -> bool:
         """Takes the next frame. Returns whether speech begins with it."""
         self._frames.append(frame)
-        self._heard_samples += frame.length
+        self._heard_samples += len(frame.samples)
         threshold = threshold if self._vad.trained else 0
-        if frame.probability > threshold * (0.7 if self.speaking else 1):  # easier to stay in speech than to enter it
+        self.age += 1
+        if frame.probability > SURE and self._vad.trained:
+            self._sure_frames, self._sure_levels = self._sure_frames + 1, self._sure_levels + frame.level
+        # It is easier to stay in speech than to enter it.
+        if frame.probability > threshold * (0.7 if self.speaking else 1) or self._goes_on(frame):
             self.voiced, self.quiet = self.voiced + 1, 0
         else:
             self.voiced, self.quiet = 0, self.quiet + 1
         if self.speaking:
             return False
         del self._frames[: -MARGIN - ONSET]
-        self.speaking = self.voiced >= ONSET
+        self.speaking, self.age = self.voiced >= ONSET, self.voiced
+        self._sure_frames, self._sure_levels = 0, 0.0
         return self.speaking
 
-    def speech(self) -> Samples:
-        """The speech so far, with a margin of the quiet on each side."""
-        frames = self._frames[: max(0, len(self._frames) - max(0, self.quiet - MARGIN))]
-        return np.concatenate([self._unjudged[:0], *(frame.samples for frame in frames)])
+    def speech(self, margin: int = MARGIN) -> Samples:
+        """The speech so far, with some quiet before it and at most `margin` frames after it, and no constant offset."""
+        frames = self._frames[: max(0, len(self._frames) - max(0, self.quiet - margin))]
+        samples = np.concatenate([self._unjudged[:0], *(frame.samples for frame in frames)])
+        return samples - samples.mean() if len(samples) else samples
 
     def cut(self) -> Samples:
         """Removes and returns the first part of speech that is `full`."""
@@ -106,10 +119,17 @@ class Segmenter:
         self._unjudged = self._unjudged[:0]
         self.end()
 
+    def _goes_on(self, frame: Frame) -> bool:
+        if not self.speaking or self._sure_frames < SURE_FRAMES:
+            return False
+        level = self._sure_levels / self._sure_frames
+        return frame.level > LOUD * level and min(f.level for f in self._frames[-HUSHED_WITHIN:]) < HUSHED * level
+
     async def _judge_block(self, size: int) -> list[Frame]:
         samples, self._unjudged = np.split(self._unjudged, [size * FRAME_SAMPLES])
+        pieces = np.split(samples, range(FRAME_SAMPLES, len(samples), FRAME_SAMPLES))
         block = np.zeros((size, FRAME_SAMPLES), np.float32)
-        block.reshape(-1)[: len(samples)] = samples
+        for row, piece in zip(block, pieces, strict=False):
+            row[: len(piece)] = piece - piece.mean()  # an offset would hide quiet speech from the detector
         probabilities = (await self._s.call(self._vad, block)).tolist()
-        lengths = [min(FRAME_SAMPLES, left) for left in range(len(samples), 0, -FRAME_SAMPLES)]
-        return list(map(Frame, block, probabilities, lengths))
+        return list(map(Frame, pieces, probabilities, np.sqrt(np.square(block).mean(1)).tolist()))

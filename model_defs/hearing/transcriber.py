@@ -1,11 +1,14 @@
 """Speech to text: Whisper as two stages, over no more of its 30 s window than the speech needs."""
 
+import copy
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from antiphon.model_defs.base.memory import upload
@@ -26,7 +29,24 @@ PADDING_FRAMES = 100  # 2 s of silence, at least, follow the speech: with 1 s, W
 WINDOW_STEP_FRAMES = 50
 TOKENS_PER_SECOND = 10  # the cap: about twice the rate of fast speech
 _PROMPT = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
-_END = "<|endoftext|>"
+_END, _PREVIOUS = "<|endoftext|>", "<|startofprev|>"
+_NO_SPEECH = "<|nospeech|>", "<|nocaptions|>"  # one token, whose name depends on the checkpoint
+
+
+class Decoded(NamedTuple):
+    """One pass of Whisper over a window."""
+
+    tokens: list[int]
+    no_speech: float  # the probability that the sound was something else
+    languages: NDArray[np.float32]  # the probability of each of `Transcriber.languages`
+    expected: float  # the probability that the first word is one of its `Hint`'s
+
+
+class Hint(NamedTuple):
+    """Words that Whisper is primed to hear."""
+
+    context: str  # it is told that this was said just before
+    first_words: tuple[str, ...]
 
 
 class Transcriber(Stage):
@@ -36,7 +56,7 @@ class Transcriber(Stage):
     rows_per_token = 16  # Whisper base's encoder has a sixteenth of the default thinker's weights
 
     def __init__(self, source: str, setup: Setup, name: str = "ear") -> None:
-        self.name = f"{name}.encode"
+        self.name, self.trained = f"{name}.encode", source not in GENERATED
         generation: dict[str, Any] = {}
         if source in GENERATED:
             config, loaders = TINY if source == "tiny" else BASE, None
@@ -53,8 +73,15 @@ class Transcriber(Stage):
         self._decoder = whisper.Decoder(config, weights / "model.decoder", setup.memory)
         weights.finish("proj_out.weight")
 
-        prompt = _PROMPT if generation.get("is_multilingual", True) else (_PROMPT[0], _PROMPT[-1])
+        multilingual = generation.get("is_multilingual", True)
+        prompt = _PROMPT if multilingual else (_PROMPT[0], _PROMPT[-1])
         self._prompt = upload([self.tokenizer.token_to_id(token) for token in prompt], setup.device)
+        self._language_place = upload([token == _PROMPT[1] for token in prompt], setup.device).bool()
+        self._context = self._expected = self._prompt[:0]
+        names = generation.get("lang_to_id") or [_PROMPT[1]] if multilingual else [_PROMPT[1]]
+        self.languages = [name.strip("<|>") for name in names]
+        self._language_tokens = upload([self.tokenizer.token_to_id(name) or 0 for name in names], setup.device)
+        self._no_speech = next(filter(None, map(self.tokenizer.token_to_id, _NO_SPEECH)), None)
         self.end: int = self.tokenizer.token_to_id(_END)
         self._most_tokens = config.positions // 2
         banned = [*(generation.get("suppress_tokens") or ()), *range(self.end + 1, config.vocabulary)]
@@ -68,36 +95,68 @@ class Transcriber(Stage):
         self.pages = {kv.pool: kv.session_pages for kv in (self._decoder.text, self._decoder.audio)}
 
     def examples(self) -> list[tuple[Any, ...]]:
-        return [(np.zeros((3 * WINDOW_STEP_FRAMES, FRAME_SAMPLES), np.float32), 9)]
+        return [(np.zeros((3 * WINDOW_STEP_FRAMES, FRAME_SAMPLES), np.float32), 9, 0)]
 
-    def forward(self, slots: Tensor, audio: Tensor, caps: Tensor) -> tuple[Tensor, Tensor]:
+    def primed(self, name: str, hint: Hint) -> Self:
+        """Another stage on the same weights and pages, which is primed by `hint`."""
+
+        def encode(text: str) -> list[int]:
+            return list(self.tokenizer.encode(f" {text}", add_special_tokens=False).ids)
+
+        other, device = copy.copy(self), self._prompt.device
+        other.name = name
+        other._context = upload([self.tokenizer.token_to_id(_PREVIOUS), *encode(hint.context)], device)
+        other._expected = upload(sorted({encode(word)[0] for word in hint.first_words}), device)
+        return other
+
+    def forward(self, slots: Tensor, audio: Tensor, caps: Tensor, language: Tensor) -> tuple[Tensor, ...]:
+        """Returns (token, stop), and then the rest of a `Decoded`. `language` is an index of `languages`."""
         self._decoder.attend_to(slots, self._encoder(self._mel(audio.flatten(1))))
         self._sampler.begin(slots, caps)
-        logits, positions = self._decoder(slots, self._prompt.repeat(len(slots)))
-        return self._sampler.choose(slots, logits, positions, self._first_mask)
+        prompt = torch.where(self._language_place, self._language_tokens[language, None], self._prompt)
+        hidden, positions = self._decoder.read(
+            slots, torch.cat([self._context.expand(len(slots), -1), prompt], 1).flatten()
+        )
+        opening, logits = self._decoder.logits(torch.stack((hidden[:, len(self._context)], hidden[:, -1]))).unbind()
+        no_speech = opening.float().softmax(1)[:, self._no_speech] if self._no_speech else caps * 0.0
+        languages = opening[:, self._language_tokens].float().softmax(1)
+        expected = logits.float().masked_fill(self._first_mask, -torch.inf).softmax(1)[:, self._expected].sum(1)
+        return *self._sampler.choose(slots, logits, positions, self._first_mask), no_speech, languages, expected
 
-    async def transcribe(self, s: SessionCore, samples: Samples) -> str:
-        """Transcribes up to 30 s. A short window is much cheaper, but can loop; then the whole window is used."""
+    def cap(self, samples: Samples) -> int:
+        """The most tokens that this much speech can have."""
+        return min(TOKENS_PER_SECOND * (len(samples) // RATE + 2), self._most_tokens)
+
+    async def decode(
+        self,
+        s: SessionCore,
+        samples: Samples,
+        language: str,
+        cap: int,
+        whole: bool = False,
+        enough: Callable[[list[int]], bool] = lambda _: False,
+    ) -> Decoded:
+        """Runs Whisper on up to 30 s: on its `whole` window, or else on one that is just long enough.
+
+        It stops early once it has `enough` tokens.
+        """
         steps = math.ceil((len(samples) / FRAME_SAMPLES + PADDING_FRAMES) / WINDOW_STEP_FRAMES)
-        frames = min(steps * WINDOW_STEP_FRAMES, FRAMES)
-        cap = min(TOKENS_PER_SECOND * (len(samples) // RATE + 2), self._most_tokens)
-        tokens = await self._decode(s, samples, frames, cap)
-        if frames < FRAMES and (len(tokens) == cap or _starts_over(tokens)):
-            tokens = await self._decode(s, samples, FRAMES, cap)
-        text: str = self.tokenizer.decode(tokens)
-        return text.strip()
-
-    async def _decode(self, s: SessionCore, samples: Samples, frames: int, cap: int) -> list[int]:
+        frames = FRAMES if whole else min(steps * WINDOW_STEP_FRAMES, FRAMES)
         text, audio = s.pages[self._decoder.text.pool], s.pages[self._decoder.audio.pool]
-        text.grow(len(self._prompt) + cap)
+        text.grow(len(self._context) + len(self._prompt) + cap + 1)
         audio.grow(frames)
         window = np.pad(samples, (0, frames * FRAME_SAMPLES - len(samples))).reshape(frames, FRAME_SAMPLES)
-        tokens = [token async for token in s.repeat(self.step, await s.call(self, window, cap)) if token != self.end]
+        token, stop, *odds = await s.call(self, window, cap, self.languages.index(language))
+        tokens: list[int] = []
+
+        async def collect() -> None:
+            async for each in s.repeat(self.step, (token, stop)):
+                tokens.extend([each] if each != self.end else [])
+                if enough(tokens):
+                    return
+
+        collecting = s.spawn(collect())  # a task of its own, whose end withdraws any step that was queued ahead
+        await s.until(lambda: collecting.done)
         text.trim(0)
         audio.trim(0)
-        return tokens
-
-
-def _starts_over(tokens: list[int]) -> bool:
-    pairs = list(pairwise(tokens))
-    return bool(pairs) and pairs[0] in pairs[1:]
+        return Decoded(tokens, *odds)

@@ -1,4 +1,4 @@
-"""The Llama and Qwen3 decoder, on paged attention."""
+"""The decoder of Llama, Mistral and Qwen, on paged attention."""
 
 import math
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from antiphon.model_defs.loading.checkpoint import require
 from antiphon.model_defs.loading.weights import Weights
 from antiphon.model_defs.networks.rotary import Rotary, frequencies
 from antiphon.scheduler.errors import Unsupported
+
+FAMILIES = "llama", "mistral", "qwen2", "qwen3"
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,13 @@ class LlamaConfig:
     head_norms: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    qkv_bias: bool = False  # as `attention_bias`, but the output has none
+    window: int = 0  # keys that a position sees; 0 is all
 
     @classmethod
     def from_json(cls, config: dict[str, Any]) -> Self:
-        if config["model_type"] not in ("llama", "qwen3"):
-            raise Unsupported(f"the thinker must be a llama or qwen3 model, not {config['model_type']}")
+        if config["model_type"] not in FAMILIES:
+            raise Unsupported(f"the thinker must be one of {', '.join(FAMILIES)}, not {config['model_type']}")
         require("thinker", config, hidden_act="silu", use_sliding_window=False, quantization_config=None)
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         scaling = rope.get("rope_type", rope.get("type", "default"))
@@ -61,6 +65,8 @@ class LlamaConfig:
             head_norms=config["model_type"] == "qwen3",
             attention_bias=config.get("attention_bias", False),
             mlp_bias=config.get("mlp_bias", False),
+            qkv_bias=config["model_type"] == "qwen2",
+            window=(config.get("sliding_window") or 0) if config["model_type"] == "mistral" else 0,
         )
 
     def frequencies(self) -> Tensor:
@@ -111,7 +117,7 @@ class Layer:
 
 
 class Llama:
-    """A Llama or Qwen3 decoder: embeddings in, normed hidden states out."""
+    """A decoder of Llama's family: embeddings in, normed hidden states out."""
 
     def __init__(self, config: LlamaConfig, layers: list[Layer], norm: Tensor, kv: PagedKV, window: int = 0) -> None:
         self._layers, self._norm, self.kv, self._window = layers, norm, kv, window
@@ -122,7 +128,7 @@ class Llama:
     def load(cls, config: LlamaConfig, weights: Weights, kv: PagedKV) -> Self:
         """Loads the layers by transformers' names."""
         layers = [_load_layer(config, weights / "layers" / index) for index in range(config.layers)]
-        return cls(config, layers, weights.get("norm.weight", config.width), kv)
+        return cls(config, layers, weights.get("norm.weight", config.width), kv, config.window)
 
     def __call__(self, x: Tensor, span: Span) -> Tensor:
         rotation, residual = self._rotation(span.positions), None
@@ -146,7 +152,7 @@ def _load_layer(c: LlamaConfig, weights: Weights) -> Layer:
         head_norms = attention.get("q_norm.weight", c.head_dim), attention.get("k_norm.weight", c.head_dim), c.eps
     return Layer(
         weights.get("input_layernorm.weight", c.width),
-        fused_linear(attention, c.width, c.attention_bias, q_proj=queries, k_proj=keys, v_proj=keys),
+        fused_linear(attention, c.width, c.attention_bias or c.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
         fused_linear(attention, queries, c.attention_bias, o_proj=c.width),
         weights.get("post_attention_layernorm.weight", c.width),
         fused_linear(mlp, c.width, c.mlp_bias, gate_proj=c.mlp_width, up_proj=c.mlp_width),

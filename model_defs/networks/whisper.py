@@ -128,7 +128,15 @@ class Decoder:
             rope_write(layer.cross_kv(frames.flatten(0, 1)), cells, pages)
 
     def __call__(self, slots: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Feeds the same number of `tokens` to each row. Returns the logits and position of each row's last."""
+        """Feeds one token to each row. Returns its logits and its position."""
+        hidden, positions = self.read(slots, tokens)
+        return self.logits(hidden[:, 0]), positions
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(self._norm(hidden))
+
+    def read(self, slots: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Feeds the same number of `tokens` to each row. Returns their states [B, N, width] and last position."""
         count = len(tokens) // len(slots)
         span = self.text.append(slots, (count,) * len(slots))
         heard = self.audio.read(slots, (count,) * len(slots))
@@ -139,8 +147,7 @@ class Decoder:
             queries = layer.cross_q(layer.cross_norm(x)).unflatten(-1, (self._heads, -1))
             x += layer.cross_out(paged_attention(audio.turn(queries), audio, heard, causal=False).flatten(1))
             x += layer.mlp(x)
-        last = slice(count - 1, None, count)
-        return self._head(self._norm(x[last])), span.positions[last].contiguous()
+        return x.view(len(slots), count, -1), span.positions[count - 1 :: count].contiguous()
 
 
 class _Norm:

@@ -43,14 +43,13 @@ class Voice:
         self.flow = Flow(config, weights, setup)
         self.vocoder = Vocoder(config, weights, setup)
         self.speaker_inputs = speaker_inputs(config, config.default_speaker)
-        self._speakers = {config.default_speaker: self}
         weights.finish()
 
     def of_speaker(self, speaker: int) -> "Voice":
         """The voice of another speaker. It has the same stages, and so shares their batches."""
         other = copy.copy(self)
         other.speaker_inputs = speaker_inputs(self.config, speaker)
-        return self._speakers.setdefault(speaker, other)
+        return other
 
     def phraser(self, eager: bool = False) -> Phraser:
         """A new Phraser that spells text out as this voice needs it."""

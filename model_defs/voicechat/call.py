@@ -18,6 +18,7 @@ from antiphon.model_defs.voicechat.tick import Tick
 from antiphon.model_defs.voicechat.tools import ToolChannel
 from antiphon.model_defs.voicechat.turn_guards import PAUSE_FRAMES, TurnGuards
 from antiphon.scheduler.events import Heard, Samples
+from antiphon.scheduler.inputs import ToolResult
 from antiphon.scheduler.session import SessionCore
 
 MOST_CALL_TOKENS = 750  # a minute of them, with PAD: a call that is still open then is dropped
@@ -122,6 +123,7 @@ class Call(FrameSession):
         elif span is not None:
             self._span = [*span, token] if len(span) < MOST_CALL_TOKENS else None
 
-    def take_reply(self, reply: str) -> None:
+    def take_reply(self, reply: ToolResult) -> None:
         assert self._tools
-        self._forced += self._parts.plain.encode(self._tools.reply(*json.loads(reply)), add_special_tokens=False).ids
+        text = self._tools.reply(reply.call_id, json.loads(reply.json))
+        self._forced += self._parts.plain.encode(text, add_special_tokens=False).ids

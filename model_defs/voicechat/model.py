@@ -24,10 +24,11 @@ from antiphon.model_defs.base.workload import Workload
 from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
 from antiphon.model_defs.loading.weights import Loaders, Weights, checkpoint_loaders
 from antiphon.model_defs.text.tokenizer import byte_tokenizer, load_tokenizer, plain_tokenizer
+from antiphon.model_defs.text.tool_list import parse_tools
 from antiphon.model_defs.voicechat import codec, config, perception, talker, thinker
 from antiphon.model_defs.voicechat.call import VOICE_KEY, Call, Marks, Parts
 from antiphon.model_defs.voicechat.tick import Tick
-from antiphon.model_defs.voicechat.tools import parse_tools, with_tools
+from antiphon.model_defs.voicechat.tools import with_tools
 from antiphon.model_defs.voicechat.transcript import TranscriptHead
 from antiphon.scheduler.errors import ContextFull, WeightsError
 from antiphon.scheduler.pages import pages_for

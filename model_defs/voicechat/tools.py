@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from antiphon.scheduler.errors import InvalidInput
 from antiphon.scheduler.events import ToolCall
 
 # Not prose, but the model's protocol: other words here would be a prompt that it has never seen.
@@ -26,21 +25,6 @@ or just respond to the user."""
 _ESCAPES = {ord(mark): f"\\u{ord(mark):04x}" for mark in "<>&'"}  # as Jinja's tojson wrote them in training
 
 log = logging.getLogger("antiphon")
-
-
-def parse_tools(text: str | None) -> list[dict[str, Any]]:
-    """Parses a list of tools. Each may be bare, or wrapped in {"type": "function", "function": ...} as OpenAI's are."""
-    given, tools = json.loads(text or "[]"), list[dict[str, Any]]()
-    if not isinstance(given, list):
-        raise InvalidInput(f"tools must be a list, not {type(given).__name__}")
-    for number, entry in enumerate(given):
-        tool = entry.get("function", entry) if isinstance(entry, dict) else None
-        if not isinstance(tool, dict) or not isinstance(tool.get("name"), str) or not tool["name"]:
-            raise InvalidInput(f"tools[{number}] must be a mapping with a name")
-        if any(tool["name"] == earlier["name"] for earlier in tools):
-            raise InvalidInput(f"tools has two named {tool['name']!r}")
-        tools.append({key: value for key, value in tool.items() if key != "type"})
-    return tools
 
 
 def with_tools(instructions: str, tools: list[dict[str, Any]]) -> str:

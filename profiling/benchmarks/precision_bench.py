@@ -17,7 +17,7 @@ from antiphon.model_defs.cascade.model import PARTS
 from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
 from antiphon.model_defs.networks.llama import Llama, LlamaConfig
-from antiphon.model_defs.text.tokenizer import ChatFormat, Message
+from antiphon.model_defs.text.chat_format import ChatFormat, Message
 from antiphon.profiling.benchmarks.codec_precision import codec_decibels
 from antiphon.profiling.tables import Row
 

@@ -16,7 +16,8 @@ from faster_whisper import WhisperModel
 from piper import PiperVoice
 from transformers import AutoTokenizer
 
-from antiphon.model_defs.cascade.model import INSTRUCTIONS, PARTS
+from antiphon.model_defs.cascade.model import PARTS
+from antiphon.model_defs.cascade.settings import INSTRUCTIONS
 from antiphon.model_defs.cascade.thinker import REPLY_TOKENS
 from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.model_defs.piper.catalog import DEFAULT_VOICE, HUB_VOICES, hub_path

@@ -12,19 +12,21 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from antiphon.api.checks import check_flag, check_setting, check_text
+from antiphon.api.checks import check_flag, check_number, check_setting, check_text
 from antiphon.api.session import ControlledSession
 from antiphon.audio.clips import read_clip
 from antiphon.engine import devices
 from antiphon.engine.loop import Engine
-from antiphon.engine.process import keep_freed_memory, stop_openmp_threads
+from antiphon.engine.process import keep_freed_memory
 from antiphon.engine.runner import Runner, cuda_capture, uncaptured
 from antiphon.engine.sizing import Footprint, check_fit, released_size, short_call
 from antiphon.engine.startup import prepare, set_cuda_arithmetic
+from antiphon.engine.threads import ThreadGovernor, default_threads
 from antiphon.kernels.support.tuning import tuning
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import Clip, Model, Setup, Sources, computing_on
 from antiphon.model_defs.base.settings import Settings
+from antiphon.model_defs.base.threads import stop_openmp_threads
 from antiphon.model_defs.loading.checkpoint import GENERATED
 from antiphon.model_defs.registry import MODELS, find_model, name_of
 from antiphon.scheduler.errors import InvalidInput, Unsupported
@@ -71,11 +73,13 @@ class Backend:
         eager: bool | None = None,
         unchecked: bool | None = None,
         options: Mapping[str, Any] | None = None,
+        threads: int | None = None,
     ) -> None:
         kind = find_model(model)
         if not isinstance(limits, Limits | None):
             raise InvalidInput(f"limits must be an antiphon.Limits, not {type(limits).__name__}")
         options = check_options(kind, options)
+        threads = None if threads is None else check_number("threads", threads, least=1, most=1024, whole=True)
         eager = _switch("eager", eager, os.environ.get("ANTIPHON_EAGER"))
         unchecked = _switch("unchecked", unchecked, os.environ.get("ANTIPHON_UNCHECKED"))
         pages, where, sources = devices.choose_kv_cache(kv_cache), devices.choose_device(device), check_sources(weights)
@@ -94,7 +98,7 @@ class Backend:
                 check_fit(name_of(kind), footprint, free, devices.has_fp8(where), count)
             live = sessions = limits.sessions or footprint.sessions_that_fit(free)
         elif not (cuda or limits.sessions):
-            live = min(sessions, max(1, round(kind.live_per_core * torch.get_num_threads())))
+            live = min(sessions, max(1, round(kind.live_per_core * (threads or default_threads()))))
         self.name = name_of(kind)
         self.limits = replace(limits, sessions=sessions, live_sessions=limits.live_sessions or live)
         self.generated = any(source in GENERATED for source in _each(sources))
@@ -120,6 +124,7 @@ class Backend:
         self.engine = Engine(
             Scheduler(self.limits, lookahead=cuda, pace=GPU_PACE if cuda else CPU_PACE), runner, memory
         )
+        self.engine.governor = None if cuda else ThreadGovernor(threads or default_threads(), fixed=bool(threads))
         self.engine.start()
         weakref.finalize(self, self.engine.stop).atexit = False
 

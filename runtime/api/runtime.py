@@ -32,6 +32,7 @@ class Runtime:
         eager: bool | None = None,
         unchecked: bool | None = None,
         options: Mapping[str, Any] | None = None,
+        threads: int | None = None,
     ) -> None:
         self._backend = Backend(
             model,
@@ -44,6 +45,7 @@ class Runtime:
             eager=eager,
             unchecked=unchecked,
             options=options,
+            threads=threads,
         )
 
     @property

@@ -23,7 +23,7 @@ from antiphon.engine.loop import Engine
 from antiphon.pictures import PictureData, read_picture, require_sight
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Done, Event, Reason
-from antiphon.scheduler.inputs import Note, Picture, Request
+from antiphon.scheduler.inputs import Note, Picture, Request, ToolResult
 from antiphon.scheduler.session import Kind, SessionPlan
 
 DEFAULT_RATE = 16_000
@@ -114,15 +114,11 @@ class Session:
             self._put_note(Picture(pixels, self._intake.held_samples))
 
     def reply(self, call_id: str, result: object) -> None:
-        """Answers a `ToolCall` with anything that JSON can hold. The model gets it after the audio sent before it."""
-        core, piece = self._core, as_json("the result", [call_id, result])
-        with self._sending, self._engine.changing(core):
-            core.input.check_open()
-            if not isinstance(call_id, str) or call_id not in core.tool_calls:
-                raise InvalidInput(f"no tool call with the id {call_id!r} is waiting for a reply")
-            core.input.check_room(characters=len(piece))
-            core.tool_calls.remove(call_id)
-            core.put(piece, time.monotonic())
+        """Answers a `ToolCall` with anything that JSON can hold. The model gets it after the audio sent before it.
+
+        Once every call has its reply, the model answers.
+        """
+        self._reply(call_id, result, respond=True)
 
     def commit(self) -> None:
         """Ends the user's turn, or a speech model's utterance. Does nothing if nothing was sent since the last."""
@@ -219,6 +215,21 @@ class Session:
             if whole_turn and core.kind is Kind.TURN and text.strip():
                 core.commit()
 
+    def _reply(self, call_id: str, result: object, respond: bool) -> None:
+        core, text = self._core, as_json("the result", result)
+        with self._sending, self._engine.changing(core):
+            core.input.check_open()
+            if not isinstance(call_id, str) or call_id not in core.tool_calls:
+                raise InvalidInput(f"no tool call with the id {call_id!r} is waiting for a reply")
+            respond &= core.kind is Kind.TURN and len(core.tool_calls) == 1
+            note = ToolResult(call_id, text, respond and core.live)  # a commit would cut a live caller short
+            core.input.check_room(characters=len(note))
+            core.tool_calls.remove(call_id)
+            core.put(note, time.monotonic())
+            if respond and not core.live:
+                self._flush_audio()
+                core.commit()
+
     def _put_note(self, note: Note) -> None:
         core = self._core
         with self._engine.changing(core):
@@ -285,6 +296,10 @@ class ControlledSession(Session):
     def send_note(self, note: Note) -> None:
         """Queues a note for the model, in order with the caller's input."""
         self._put_note(note)
+
+    def add_result(self, call_id: str, result: object) -> None:
+        """`reply`, but a turn model waits to be asked for its answer."""
+        self._reply(call_id, result, respond=False)
 
     def ask(self, tag: object) -> None:
         """Commits a request even if it is empty, so that a response always follows. `reading.tag` identifies it."""

@@ -80,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     talk.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="a JPEG or PNG to ask about; may be repeated"
     )
+    talk.add_argument("--language", help="of the question, such as de, or auto (default: en)")
     talk.add_argument("--instructions", help="the system prompt")
     talk.add_argument(
         "--listen-first", type=int, metavar="SECONDS", help="for a model with listen_first: how long it listens"
@@ -150,6 +151,7 @@ def _runtime_options(parser: argparse.ArgumentParser, model: str) -> None:
     _model_option_flag(parser)
     _kv_cache_option(parser)
     add("--attention", choices=["vllm", "flashinfer"], help="on a GPU (default: $ANTIPHON_ATTENTION, or vllm)")
+    add("--threads", type=_whole(1, 1024), metavar="N", help="on a CPU (default: the cores that are free)")
     add("--eager", action="store_true", help="launch each kernel by itself, with no CUDA graphs")
     add("--unchecked", action="store_true", help="skip the checks of kernels and graphs when a GPU starts")
 
@@ -163,6 +165,7 @@ def _speech_options(parser: argparse.ArgumentParser, model: str, output: str) ->
         "--voice",
         help="a voice's name, such as en_US-john-medium; for a model that clones, an audio file to imitate",
     )
+    add("--speed", type=float, help="of a Piper voice, from 0.25 to 4 (default: 1)")
     add("--seed", type=int, help="makes the output repeatable")
 
 
@@ -175,6 +178,7 @@ def _serve_options(parser: argparse.ArgumentParser) -> None:
     _runtime_options(parser, DEFAULT_MODEL)
     repeated("--voice", "NAME[=FILE]", "a voice to offer, or a recording to imitate. The first is the default")
     add("--instructions", help="the system prompt of callers who give none")
+    add("--language", help="of callers who name none, such as de, or auto (default: en)")
     add("--host", default="127.0.0.1", help="(default: 127.0.0.1)")
     add("--port", type=_whole(0, 65535), default=8000, help="0 takes a free one (default: 8000)")
     add("--api-key", help="every model route then needs it (default: $ANTIPHON_API_KEY)")

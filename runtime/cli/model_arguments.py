@@ -30,12 +30,12 @@ def parse_options(arguments: Namespace) -> dict[str, Any]:
         options[name] = text
         if name in declared and declared[name].type is not str:
             with suppress(ValueError):  # the runtime then says what the option takes
-                options[name] = json.loads(text.lower())
+                options[name] = json.loads(text.lower() if declared[name].type is bool else text)
     return options
 
 
 def runtime_arguments(arguments: Namespace) -> dict[str, Any]:
     """The arguments of `Runtime` but the model and limits. A switch that is not given is left to the environment."""
-    plain = {name: getattr(arguments, name) for name in ("device", "precision", "kv_cache", "attention")}
+    plain = {name: getattr(arguments, name) for name in ("device", "precision", "kv_cache", "attention", "threads")}
     switches = {name: getattr(arguments, name) or None for name in ("eager", "unchecked")}
     return {"weights": parse_weights(arguments.weights), "options": parse_options(arguments), **plain, **switches}

@@ -32,6 +32,7 @@ def serve(arguments: Namespace) -> None:
         load=partial(load_backend, arguments.model, limits=limits, **runtime_arguments(arguments)),
         voices=tuple(arguments.voice),
         instructions=arguments.instructions,
+        language=arguments.language,
         host=arguments.host,
         port=arguments.port,
         api_key=key,

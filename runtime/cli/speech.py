@@ -126,7 +126,7 @@ def _talk_live(arguments: Namespace) -> None:
         print("Listening. Ctrl-C ends the call.", file=sys.stderr)
         for event in session:
             card.play(event)
-            _note(event, report, write)
+            _note(event, report, write, live=True)
             if isinstance(event, Heard | Text):
                 print("you:" if isinstance(event, Heard) else "    ", _plain(event.text), file=sys.stderr)
     _print(arguments, report)
@@ -178,7 +178,7 @@ def _silence(seconds: float) -> Iterator[Piece]:
         yield np.zeros(min(SILENT_FILE_RATE, count - start), np.float32), SILENT_FILE_RATE
 
 
-def _note(event: Event, report: _Report, write: Write | None) -> None:
+def _note(event: Event, report: _Report, write: Write | None, live: bool = False) -> None:
     match event:
         case Audio():
             report.audio_seconds += len(event.samples) / event.rate
@@ -189,6 +189,8 @@ def _note(event: Event, report: _Report, write: Write | None) -> None:
             report.heard = f"{report.heard} {event.text}".strip()
         case Text():
             report.reply += event.text
+        case ResponseEnd() if event.error and not live:
+            raise event.error
         case ResponseEnd():
             report.reply = report.reply.strip() + " "
             if event.reason is Reason.CAPPED:
@@ -249,7 +251,7 @@ def _load(arguments: Namespace, answers: bool) -> Backend:
 
 def _open(backend: Backend, arguments: Namespace, live: bool = False) -> Session:
     settings = dict(backend.model.talk_settings) if arguments.text is None else {}
-    for name in ("seed", "voice", "instructions", "listen_first"):
+    for name in ("seed", "voice", "instructions", "listen_first", "language", "speed"):
         if (value := getattr(arguments, name, None)) is not None:
             settings[name] = value
     session = backend.open(live=live, **settings)

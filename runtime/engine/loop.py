@@ -9,11 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, cast
 
 from antiphon.engine.process import short_collections
 from antiphon.engine.runner import Rows, Runner
+from antiphon.engine.threads import ThreadGovernor
 from antiphon.engine.tracing import STEP, WAIT, nvtx_range
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import computing_on
@@ -38,6 +40,11 @@ class Usage:
     seconds: float = 0.0
 
 
+class _Mail(NamedTuple):
+    session: SessionCore
+    close: bool  # or else it only has something new to look at
+
+
 class _Flight(NamedTuple):
     wave: list[StageCall]
     result: Callable[[], Rows]
@@ -57,12 +64,13 @@ class Engine:
         self.lock = threading.Lock()
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self.observe: Callable[[str, int, float], object] | None = None  # each step: its stage, rows and seconds
+        self.governor: ThreadGovernor | None = None  # on a CPU
         self._clock = clock
         self._on_finish: dict[SessionCore, Callable[[], None]] = {}
         self._flight: _Flight | None = None
         self._stopping = False
         self._settings = ExitStack()
-        self._mail: SimpleQueue[SessionCore | None] = SimpleQueue()  # safe to fill from a finalizer, unlike the lock
+        self._mail: SimpleQueue[_Mail | None] = SimpleQueue()  # safe to fill from a finalizer, unlike the lock
         self._thread = threading.Thread(target=self._run, name="antiphon-engine", daemon=True)
 
     def start(self) -> None:
@@ -75,6 +83,7 @@ class Engine:
             if self._stopping:
                 raise Closed("the runtime is closed")
             session = self.scheduler.open(plan)
+            session.wake = partial(self._mail.put, _Mail(session, close=False))
             self._on_finish[session] = on_finish
         self.wake()
         return session
@@ -95,7 +104,7 @@ class Engine:
 
     def abandon(self, session: SessionCore) -> None:
         """Closes a session without taking the lock."""
-        self._mail.put(session)
+        self._mail.put(_Mail(session, close=True))
 
     def stop(self) -> None:
         self._stopping = True
@@ -136,6 +145,8 @@ class Engine:
 
     def _launch(self, wave: list[StageCall], fresh: dict[int, int]) -> _Flight | None:
         stage, started = cast(Stage, wave[0].stage), time.perf_counter()
+        if self.governor:
+            self.governor.adjust()
         self.memory.follow(fresh)
         try:
             with nvtx_range(stage.name, len(wave)):
@@ -195,10 +206,11 @@ class Engine:
                 seconds = max(BREATH_SECONDS, self.scheduler.wake_at() - self._clock())
         with suppress(Empty):
             while True:
-                if abandoned := self._mail.get(timeout=None if seconds == math.inf else seconds):
+                if mail := self._mail.get(timeout=None if seconds == math.inf else seconds):
                     with self.lock:
-                        abandoned.end(Reason.CLOSED)
-                        self.scheduler.touch(abandoned)
+                        if mail.close:
+                            mail.session.end(Reason.CLOSED)
+                        self.scheduler.touch(mail.session)
                 if self._mail.empty():
                     return
                 seconds = 0.0

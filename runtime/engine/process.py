@@ -1,14 +1,13 @@
 """Settings of the whole process that the engine's speed depends on. Those of the C runtime are for Linux alone."""
 
-import ctypes
 import gc
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from antiphon.model_defs.base.threads import call_c
+
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-_OMP_PAUSE_SOFT = 1
 _MIB = 2**20
 _YOUNG_OBJECTS = 20_000
 
@@ -42,20 +41,7 @@ def keep_freed_memory() -> None:
 
     By default it returns each large temporary, which the next step faults in again.
     """
-    _call("malloc_trim", 0)  # what loading left behind
-    _call("mallopt", _M_MMAP_THRESHOLD, 32 * _MIB)
-    _call("mallopt", _M_TRIM_THRESHOLD, 128 * _MIB)
-    _call("mallopt", _M_TOP_PAD, 64 * _MIB)
-
-
-def stop_openmp_threads() -> None:
-    """Ends the calling thread's OpenMP threads; they return if it needs them.
-
-    While there are more of them than cores, GNU OpenMP puts the engine's to sleep after every operation.
-    """
-    _call("omp_pause_resource_all", _OMP_PAUSE_SOFT)
-
-
-def _call(name: str, *arguments: int) -> None:
-    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
-        function(*arguments)
+    call_c("malloc_trim", 0)  # what loading left behind
+    call_c("mallopt", _M_MMAP_THRESHOLD, 32 * _MIB)
+    call_c("mallopt", _M_TRIM_THRESHOLD, 128 * _MIB)
+    call_c("mallopt", _M_TOP_PAD, 64 * _MIB)

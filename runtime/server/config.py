@@ -44,6 +44,7 @@ class Config:
     load: Callable[[], Backend]  # pickled, and called in the worker process
     voices: tuple[str, ...] = ()  # NAME or NAME=FILE. The first is the default
     instructions: str | None = None
+    language: str | None = None
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)

@@ -30,6 +30,14 @@ class Metrics:
         self.opened = Counter("antiphon_sessions_opened", "Sessions so far", ["route"], registry=own)
         self.refusals = Counter("antiphon_refusals", "Errors sent to clients", ["reason"], registry=own)
         self.underruns = Counter("antiphon_underruns", "Times that a 100 ms buffer would have run dry", registry=own)
+        self.tokens = Counter("antiphon_tokens", "Of the thinker's prompts and replies", ["kind"], registry=own)
+        self.turn_steps = Histogram(
+            "antiphon_turn_seconds",
+            "From the end of a caller's input to a step of its answer",
+            ["step"],
+            buckets=_FIRST_AUDIO_BUCKETS,
+            registry=own,
+        )
         self.first_audio = Histogram(
             "antiphon_first_audio_seconds", "From a request to its audio", buckets=_FIRST_AUDIO_BUCKETS, registry=own
         )

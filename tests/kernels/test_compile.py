@@ -119,7 +119,8 @@ def test_every_launch_compiles_and_fits_on_the_smaller_cards(architecture, model
     with launch_log.with_card(architecture) as card:
         card.load(model, "fp8" if narrow and architecture >= 89 else "bfloat16", "int8" if narrow else None, 16)
         card.warm_up(card.model.stages)
-        assert_no_faults(card.launches.values())
+        spills = architecture == 89 and model in ("easymagpie", "voicechat")  # as in KNOWN_SPILLS
+        assert_no_faults(card.launches.values(), "kernel_unified_attention" if spills else None)
 
 
 @pytest.mark.full

@@ -1,20 +1,32 @@
 """A plain WebSocket client of /v1/realtime, in either dialect."""
 
 import base64
+import copy
 import io
 import json
 import socket
 import struct
 from contextlib import contextmanager
+from typing import get_args
 
 import numpy as np
 import soundfile
 from harness import PATIENCE, picture
+from openai.types import realtime
+from openai.types.beta import realtime as beta
 from PIL import Image
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 DUPLEX = "/v1/realtime?duplex=1&model=any&autostart=0"
+
+
+def _by_type(union):
+    return {get_args(kind.model_fields["type"].annotation)[0]: kind for kind in get_args(get_args(union)[0])}
+
+
+EVENT_TYPES = {"openai": _by_type(realtime.RealtimeServerEvent), "beta": _by_type(beta.RealtimeServerEvent)}
+EVENT_TYPES["duplex"] = {name: kind for name, kind in EVENT_TYPES["openai"].items() if not name.startswith("session.")}
 
 
 class Events(list):
@@ -39,9 +51,24 @@ class Events(list):
         return self.of("response.done")[-1]["response"]
 
 
+def check_event(event, dialect="openai"):
+    """Validates an event against the `openai` SDK's type. vllm-omni's dialect has some events that the SDK lacks."""
+    if dialect == "duplex" and "response" in event:  # its metadata holds objects, where OpenAI's has only strings
+        event = event | {"response": event["response"] | {"metadata": None}}
+    if session := event.get("session"):
+        event = event | {"session": (session := copy.deepcopy(session))}
+        if dialect == "beta":  # whose type lists OpenAI's own models
+            del session["model"]
+        for side in session.get("audio", {}).values() if dialect == "openai" else ():
+            if side["format"].get("rate", 24_000) != 24_000 or side["format"]["type"] == "pcm_f32le":
+                del side["format"]  # the client asked for one that OpenAI lacks
+    if dialect != "duplex" or event["type"] in EVENT_TYPES[dialect]:
+        EVENT_TYPES[dialect][event["type"]].model_validate(event, strict=True)
+
+
 class Caller:
-    def __init__(self, websocket):
-        self.websocket = websocket
+    def __init__(self, websocket, dialect="openai"):
+        self.websocket, self.dialect = websocket, dialect
         self.events = Events()  # all so far
 
     def send(self, kind, /, **fields):
@@ -66,6 +93,7 @@ class Caller:
 
     def next(self):
         self.events.append(json.loads(self.websocket.recv(PATIENCE)))
+        check_event(self.events[-1], self.dialect)
         return self.events[-1]
 
     def until(self, *kinds):
@@ -101,7 +129,8 @@ class Caller:
 @contextmanager
 def dial(server, path="/v1/realtime", **how):
     with connect(server.ws + path, proxy=None, open_timeout=PATIENCE, **{"max_queue": None} | how) as websocket:
-        yield Caller(websocket)
+        old = "OpenAI-Beta" in how.get("additional_headers", ())
+        yield Caller(websocket, "duplex" if "duplex" in path else "beta" if old else "openai")
 
 
 @contextmanager

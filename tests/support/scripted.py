@@ -42,8 +42,8 @@ def _cascade(runtime):
 
     prompt = Chat._prompt
 
-    def logged(chat):
-        tokens = prompt(chat)
+    def logged(chat, writing):
+        tokens = prompt(chat, writing)
         text = runtime._backend.model.thinker.format.tokenizer.decode(tokens)
         print(PROMPT + json.dumps(text), file=sys.stderr, flush=True)
         if FATAL in text:
@@ -71,18 +71,22 @@ def _minicpm(runtime):
 
 
 def _voicechat(runtime):
-    """It calls a tool at the start of a call, and then says whatever its function channel is fed."""
+    """It calls a tool at the start of a call, and then says whatever its function channel was fed."""
     import torch
 
     parts, pad, start, end = runtime._backend.model.parts, 12, 20, 21
     call = [start, *parts.plain.encode('{"name": "clock", "arguments": {"zone": "UTC"}}').ids, end]
-    to_write, last_position = deque(), [-9]
+    to_write, to_say, last_position = deque(), deque(), [-9]
 
     def think(slots, heard, last, position):
         if position.item() != last_position[0] + 1:
             to_write.clear()
             to_write.extend([*call, pad])
         last_position[0] = position.item()
-        return torch.tensor([[pad, to_write.popleft()] if to_write else [last[0, 1].item(), pad]])
+        if to_write:
+            return torch.tensor([[pad, to_write.popleft()]])
+        if (fed := last[0, 1].item()) != pad:
+            to_say.append(fed)
+        return torch.tensor([[to_say.popleft() if to_say and fed == pad else pad, pad]])
 
     parts.tick.thinker = mock.Mock(side_effect=think, backbone=parts.tick.thinker.backbone)

@@ -1,6 +1,7 @@
 """A client's choice of voice. It is a name that the model has at hand, or audio in the request: never a path or URL."""
 
 import asyncio
+import re
 
 from antiphon.audio.clips import decode_clip
 from antiphon.scheduler.errors import Unsupported
@@ -19,6 +20,8 @@ def named_voice(model: ModelInfo, name: str | None) -> str | None:
     for known in (name, name and name.removesuffix(".pt")):  # PersonaPlex's clients name its voices as files
         if known in model.voices:
             return known
+    if name and (found := re.fullmatch(r"(.+)#[\w-]+", name)) and found[1] in model.voices and not model.clones:
+        return name  # one of a voice's speakers
     if name in (None, "", "default") or name in OPENAI_VOICES:
         return None
     raise Unsupported(f"the voices of this server are {', '.join(model.voices) or 'only its default'}, not {name!r}")

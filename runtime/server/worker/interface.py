@@ -33,6 +33,7 @@ class ModelInfo:
     notes: frozenset[type[Note]]
     clones: bool
     revises: bool
+    judges_turns: bool
     transcribes: bool
     picture_format: PictureFormat | None
     voices: tuple[str, ...]

@@ -82,6 +82,7 @@ class Worker(ToWorker, WorkerRequests):
             notes=model.notes,
             clones=model.clones,
             revises=model.revises,
+            judges_turns=model.judges_turns,
             transcribes=model.transcribes,
             picture_format=model.picture_format,
             voices=tuple(dict.fromkeys([*self._voices, *model.voice_names])),
@@ -136,7 +137,8 @@ class Worker(ToWorker, WorkerRequests):
                 raise Unsupported(f"{backend.name} cannot clone a recording, so --voice takes only a name")
             self._voices[name] = read_clip(path) if path and not model.names_voice(path) else path or name
             backend.plan(backend.settings(voice=self._voices[name]))
-        self._defaults = {"voice": next(iter(self._voices), None), "instructions": config.instructions}
+        self._defaults: dict[str, Any] = {"voice": next(iter(self._voices), None), "instructions": config.instructions}
+        self._defaults |= {"language": config.language, "voices": list(self._voices) if model.takes("voices") else None}
         log.info("warming up")
         with backend.start(self._plan(backend, {})[1], None if model.kind is Kind.FRAME else "Hello.") as session:
             if model.kind is not Kind.SPEECH:

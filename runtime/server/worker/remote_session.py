@@ -1,6 +1,7 @@
 """A session as the protocols see it, from the server's process."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from antiphon.audio.intake import Intake
 from antiphon.audio.playback import Playout
 from antiphon.pictures import read_picture, require_sight
 from antiphon.scheduler.errors import AntiphonError, Closed, QueueFull, Unsupported
-from antiphon.scheduler.events import Audio, Done, Event, Reason, ResponseEnd, Samples, SpeechBoundary, Text
+from antiphon.scheduler.events import Audio, Done, Event, Reason, ResponseEnd, Samples, SpeechBoundary, Text, TurnReport
 from antiphon.scheduler.inputs import Note, Picture
 from antiphon.scheduler.session import Kind
 from antiphon.server.metrics import Metrics
@@ -32,6 +33,8 @@ from antiphon.server.worker.interface import (
 
 QUICK_BYTES = 2**17  # of audio: more is resampled on a thread
 REPLAY_SECONDS = 10  # of input, kept for a session that is opened again with other settings
+
+log = logging.getLogger("antiphon")
 
 
 class _Replay:
@@ -50,8 +53,8 @@ class _Replay:
                     self._seconds += 0.001 + len(samples) / 4 / self._rate
                 case "text", (text,):
                     self._seconds += len(text) / 1000
-                case "note", (Picture(),):
-                    self._seconds += 0.5
+                case "note", (note,):
+                    self._seconds += 0.5 if isinstance(note, Picture) else len(note) / 1000
                 case _:
                     self._seconds += 0.001
             if self._seconds > REPLAY_SECONDS:
@@ -227,6 +230,8 @@ class RemoteSession:
             case SpeechBoundary(speaking=False):
                 self._start_clock()
             case ResponseEnd():
+                if event.report:
+                    self._record(event.reason, event.report)
                 self.response += 1
                 self._due = max(0, self._due - 1)
                 self._read_seconds, self._playout.dry_at = 0.0, None
@@ -254,6 +259,21 @@ class RemoteSession:
         if self._dropping and isinstance(event, ResponseEnd):
             event.reason, self._dropping = Reason.CANCELLED, False
         return True
+
+    def _record(self, reason: Reason, report: TurnReport) -> None:
+        """Puts a response's times and tokens in the metrics and the log."""
+        times = {step: getattr(report, step) for step in ("end_of_turn", "transcript", "first_token", "first_audio")}
+        tokens = {kind: getattr(report, f"{kind}_tokens") for kind in ("input", "cached", "output")}
+        for step, seconds in times.items():
+            if seconds is not None:
+                self._metrics.turn_steps.labels(step).observe(seconds)
+        for kind, number in tokens.items():
+            self._metrics.tokens.labels(kind).inc(number)
+        figures = [f"{step}_ms={'-' if s is None else round(s * 1000)}" for step, s in times.items()]
+        figures += [f"{kind}_tokens={number}" for kind, number in tokens.items()]
+        log.info(
+            "turn=%d.%d end=%s ended_by=%s %s", self.key, self.response, reason, report.ended_by, " ".join(figures)
+        )
 
     def _give_credit(self) -> None:
         self._owed += 1

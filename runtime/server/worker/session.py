@@ -9,7 +9,7 @@ import numpy as np
 from antiphon.api.backend import Backend
 from antiphon.api.loop_waker import LoopWaker
 from antiphon.scheduler.errors import AntiphonError, Closed
-from antiphon.scheduler.events import Audio, Event, ResponseEnd, Text, ToolCall
+from antiphon.scheduler.events import Audio, Event, ResponseEnd, ResponseStarted, Text, ToolCall
 from antiphon.scheduler.inputs import Note, Request
 from antiphon.scheduler.session import Kind, SessionPlan
 from antiphon.server.worker.interface import WINDOW, Asked, FromWorker, Message, Refused, SessionCommands, dispatch
@@ -60,7 +60,7 @@ class WorkerSession(SessionCommands):
         self._session.send(None)
 
     def reply(self, call_id: str, result: object) -> None:
-        self._session.reply(call_id, result)
+        self._session.add_result(call_id, result)
 
     def cancel(self, response: int, serial: int) -> None:
         if response == self._ends:  # or else its end is already on the way, and a cancel would hit the next
@@ -117,7 +117,7 @@ class WorkerSession(SessionCommands):
                 return
             request = self._session.reading
             begun = self._responses and self._responses[-1][0] == self._ends
-            if request and not begun and isinstance(event, Audio | Text | ToolCall | ResponseEnd):
+            if request and not begun and isinstance(event, ResponseStarted | Audio | Text | ToolCall | ResponseEnd):
                 self._responses.append((self._ends, request))
                 if request.tag is not None:
                     self._send(Asked(request.tag))

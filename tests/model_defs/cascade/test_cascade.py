@@ -73,7 +73,8 @@ def test_whisper_logits_match_transformers(question):
         mel = ours._mel(torch.from_numpy(window)[None])
         ours._decoder.attend_to(slot, ours._encoder(mel))
         tokens = torch.cat([ours._prompt, torch.tensor([708, 307])])
-        logits = [ours._decoder(slot, part)[0] for part in tokens.split([4, 1, 1])]
+        logits = [ours._decoder.logits(ours._decoder.read(slot, tokens[:4])[0][:, -1])]
+        logits += [ours._decoder(slot, token)[0] for token in tokens[4:].split(1)]
         expected = oracle(features, decoder_input_ids=tokens[None]).logits[0, 3:]
     torch.testing.assert_close(mel, features, rtol=0, atol=1e-3)
     torch.testing.assert_close(torch.cat(logits), expected, rtol=0, atol=2e-3)

@@ -41,9 +41,10 @@ from antiphon.kernels.support.checking import as_tuple
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import Precision, Setup
 from antiphon.model_defs.loading.checkpoint import Checkpoint
+from antiphon.model_defs.text.tool_list import parse_tools
 from antiphon.model_defs.voicechat import model as ours
 from antiphon.model_defs.voicechat.thinker import RELEASED_THINKER, ThinkerConfig
-from antiphon.model_defs.voicechat.tools import parse_tools, with_tools
+from antiphon.model_defs.voicechat.tools import with_tools
 from antiphon.profiling.peers.references import reference
 
 REAL = os.environ.get("PARITY_WEIGHTS")

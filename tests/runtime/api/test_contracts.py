@@ -5,6 +5,7 @@ import gc
 import io
 import threading
 import weakref
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -75,9 +76,11 @@ def prompts(cascade, monkeypatch):
 
     seen, prompt = [], Chat._prompt
 
-    def spy(chat):
-        tokens = prompt(chat)
-        seen.append([(exchange.words, "".join(text for text, _ in exchange.reply)) for exchange in chat.history])
+    def spy(chat, writing):
+        tokens, exchanges = prompt(chat, writing), []
+        for message in writing.messages[writing.dropped :]:
+            exchanges += [(message.content, "") if message.role == "user" else (exchanges.pop()[0], message.content)]
+        seen.append(exchanges)
         return tokens
 
     monkeypatch.setattr(Chat, "_prompt", spy)
@@ -281,9 +284,8 @@ def test_10_played_is_clamped_to_sent_and_sent_to_generated(piper):
 @pytest.mark.parametrize("share", [0.0, 0.6, 1.0])
 def test_10_barge_in_cuts_the_history_to_what_was_played(cascade, prompts, monkeypatch, share):
     words = iter(["aaa", "bbb", "ccc", "ddd.", "eee", "fff", "ggg", "hhh.", "iii", "jjj"])
-    monkeypatch.setattr(
-        "antiphon.model_defs.cascade.chat.stream_decoder", lambda _: lambda token: next(words, "") + " "
-    )
+    stream = mock.Mock(step=lambda *_: next(words, "") + " ")
+    monkeypatch.setattr("antiphon.model_defs.cascade.chat.DecodeStream", lambda **_: stream)
     with cascade.open(seed=0, live=True, text="Go on") as session:
         answer = read(session, ResponseEnd)
         session.played(share * session.playback.sent)
@@ -550,7 +552,7 @@ def test_one_session_more_than_capacity_is_refused_and_the_others_go_on():
 
 
 def test_a_thousand_callers_vanish_at_every_stage_and_leave_nothing(cascade):
-    stages = [stage.name for stage in cascade._backend.model.stages[:8]]
+    stages = [stage.name for stage in cascade._backend.model.stages[:9] if stage.name != "thinker.call"]
     before, threads, resident = resources(cascade), threading.active_count(), []
     for number in range(1000):
         name = stages[number % len(stages)]

@@ -171,8 +171,11 @@ def test_stock_defaults_are_accepted_and_what_is_in_effect_is_reported(server):
 @pytest.mark.parametrize(
     ("session", "cause"),
     [
-        ({"tools": [{"type": "function", "name": "clock"}]}, "setting tools"),
-        ({"audio": {"output": {"speed": 1.5}}}, "session.audio.output.speed"),
+        ({"tools": [{"type": "function"}]}, "tools[0]"),
+        ({"tools": [{"name": "f", "parameters": {"properties": {"a": {"type": "colour"}}}}]}, "tool 'f'"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"audio": {"input": {"transcription": {"language": "tlh"}}}}, "no language 'tlh'"),
+        ({"audio": {"output": {"speed": 15}}}, "speed"),
         ({"audio": {"output": {"voice": "en_GB-cori-high"}}}, "en_US-ljspeech-medium, en_US-john-medium"),
         ({"audio": {"input": {"format": {"type": "audio/pcm", "rate": 100}}}}, "session.audio.input.format.rate"),
         ({"instructions": "Long. " * 5000}, "context_tokens"),
@@ -386,10 +389,10 @@ def test_a_frame_model_loses_no_frame_and_calls_tools():
             caller.send("conversation.item.create", item=output)
         assert "no tool call with the id 'none'" in caller.error()["message"]
         caller.send("response.create", response={"metadata": {"after": "the tool"}})
-        caller.append(np.zeros(60 * 1920))
+        caller.append(np.zeros(120 * 1920))
         caller.send("input_audio_buffer.commit")
         while not caller.until("response.done").response["metadata"]:
             pass
         assert caller.events.text.startswith('<TOOL_RESPONSE>[{"time": "noon"}]')
-        assert len(caller.events.audio) / 2 / 1920 >= 119.99  # more, if it was given silence to finish on
+        assert len(caller.events.audio) / 2 / 1920 >= 179.99  # more, if it was given silence to finish on
         assert caller.update(instructions="Too late.")["instructions"] is None

@@ -3,9 +3,10 @@
 import json
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from typing import ClassVar
 
-from antiphon.model_defs.base.notes import EndSpeech
+from antiphon.model_defs.base.notes import AddItem, EndSpeech, result_key
 from antiphon.scheduler.errors import AntiphonError, Closed, InvalidInput, QueueFull
 from antiphon.scheduler.events import Reason
 from antiphon.server.config import ServerLimits
@@ -109,20 +110,14 @@ class ClientEvents:
         if item_id in self.out.items.known:
             raise ProtocolError("item_create_duplicate_item_id", f"there is already an item {item_id!r}")
         kind = given.choice("type", ("message", "function_call", "function_call_output")) or "message"
+        items = self.out.items
+        note = AddItem(items.key(item_id), "", "", items.place(after))
         if kind == "message":
-            item = await self._take_message(item_id, given)
+            item, key = await self._take_message(item_id, given, note)
         else:
-            names = ("call_id", "name", "arguments") if kind == "function_call" else ("call_id", "output")
-            most = self.model.limits.input_characters
-            item = new_item(item_id, kind) | {name: given.required(name, given.text(name, most)) for name in names}
-            if kind == "function_call":
-                self._past_calls.append(item["call_id"])
-            elif item["call_id"] in self._past_calls:
-                self._past_calls.remove(item["call_id"])
-            else:
-                self.session.reply(item["call_id"], _parsed(item["output"], self.outbox.socket.worker.config.limits))
-        self.out.items.add(item, after)
-        self.out.items.finish(item)
+            item, key = self._take_tool_item(new_item(item_id, kind), given, note)
+        items.add(item, after, key)
+        items.finish(item)
 
     async def on_conversation_item_truncate(self, event: JsonFields) -> None:
         item_id = event.required("item_id", event.text("item_id", ID_CHARACTERS))
@@ -136,6 +131,7 @@ class ClientEvents:
         item_id = event.required("item_id", event.text("item_id", ID_CHARACTERS))
         if reply := self._reply_of(item_id):
             self._truncate(reply, 0.0)
+        self._input.delete(self.out.items.key(item_id))
         self.out.items.forget(item_id)
         self.outbox.emit("conversation.item.deleted", item_id=item_id)
 
@@ -167,26 +163,45 @@ class ClientEvents:
             data, self._buffer = bytes(self._buffer), bytearray()
             await self._input.hear(data)
 
-    async def _take_message(self, item_id: str, given: JsonFields) -> Json:
+    async def _take_message(self, item_id: str, given: JsonFields, note: AddItem) -> tuple[Json, str]:
+        """Gives a message to the model. Returns it as an item, and its key. `note` has its usual key, and its place."""
         role = given.required("role", given.choice("role", ("user", "assistant", "system")))
-        text = message_text(given, self.model.limits.input_characters)
-        content: list[Json] = [{"type": "output_text" if role == "assistant" else "input_text", "text": text}]
-        if pictures := message_pictures(given):
-            if role != "user":
-                raise InvalidInput("only a user's message may hold pictures")
-            await self._input.show(pictures)
-            content = [*(content if text else []), *({"type": "input_image"} for _ in pictures)]
-        item = new_item(item_id, role=role, content=content)
-        if role == "system":
+        text, pictures = message_text(given, self.model.limits.input_characters), message_pictures(given)
+        if pictures and role != "user":
+            raise InvalidInput("only a user's message may hold pictures")
+        await self._input.show(pictures)
+        written: Json = {"type": "output_text" if role == "assistant" else "input_text", "text": text}
+        others: list[Json] = [{"type": "input_image"} for _ in pictures]
+        item, note = new_item(item_id, role=role), replace(note, role=role, text=text)
+        if role == "system" and AddItem not in self.model.notes:
             joined = f"{self.report()['instructions'] or ''}\n\n{text}".strip()
             await self._change(await self.settings.updated(JsonFields({"instructions": joined})))
-        elif role == "assistant":
-            self._input.add_reply(text)
-        elif await self._input.add_message(text, b"".join(p.binary("audio") or b"" for p in given.objects("content"))):
-            item["content"] = [*(content if text or pictures else []), {"type": "input_audio", "transcript": None}]
+        elif role != "user":
+            self._input.add_item(note)
+        elif await self._input.add_message(note, b"".join(p.binary("audio") or b"" for p in given.objects("content"))):
+            others.append({"type": "input_audio", "transcript": None})
             if self.settings.manual and self.model.transcribes:
-                self.out.untranscribed.append(item)
-        return item
+                note = replace(note, key=self.out.await_transcript(item))
+        item["content"] = [written, *others] if text or not others else others
+        return item, note.key
+
+    def _take_tool_item(self, item: Json, given: JsonFields, note: AddItem) -> tuple[Json, str]:
+        """Gives the model a tool's output, or an earlier call that the client replays. As for `_take_message`."""
+        is_call = item["type"] == "function_call"
+        for name in ("call_id", "name", "arguments") if is_call else ("call_id", "output"):
+            most = ID_CHARACTERS if name in ("call_id", "name") else self.model.limits.input_characters
+            item[name] = given.required(name, given.text(name, most))
+        note = replace(note, call_id=(call_id := item["call_id"]))
+        if is_call:
+            self._past_calls.append(call_id)
+            self._input.add_item(replace(note, role="call", text=item["arguments"], name=item["name"]))
+        elif call_id in self._past_calls:
+            self._past_calls.remove(call_id)
+            self._input.add_item(replace(note, role="tool", text=item["output"]))
+        else:
+            self._input.add_result(call_id, _parsed(item["output"], self.outbox.socket.worker.config.limits))
+            return item, result_key(call_id)
+        return item, note.key
 
     def _cancel(self) -> None:
         self.session.cancel()

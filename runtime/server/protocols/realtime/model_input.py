@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from itertools import count
 
-from antiphon.model_defs.base.notes import Aside, EndSpeech, Listen, Said, Watch
+from antiphon.model_defs.base.notes import AddItem, Aside, DeleteItem, EndSpeech, Listen, Watch
 from antiphon.scheduler.errors import InvalidInput, QueueFull, Unsupported
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.session import Kind
@@ -64,16 +64,24 @@ class ModelInput(ABC):
         """Ends the caller's speech, after any audio that waited for this commit. It asks for no response."""
         await self._hear_to_the_end(buffered)
 
-    async def add_message(self, text: str, audio: bytes) -> bool:
+    async def add_message(self, message: AddItem, audio: bytes) -> bool:
         """Takes a user's message. Returns whether the model was given audio."""
         if audio:
             await self._hear_to_the_end(audio)
         return bool(audio)
 
-    def add_reply(self, text: str) -> None:
-        """Takes an earlier reply of the assistant's, for the history."""
-        self._session.note(Said(text))
-        self._unanswered = False
+    def add_item(self, item: AddItem) -> None:
+        """Takes any item but a user's message, for the history."""
+        self._session.note(item, flush=False)
+        if item.after is None and item.role != "system":
+            self._unanswered = item.role == "tool" and AddItem in self._model.notes
+
+    def add_result(self, call_id: str, result: object) -> None:
+        self._session.reply(call_id, result)
+        self._unanswered = True
+
+    def delete(self, key: str) -> None:
+        self._session.note(DeleteItem(key), flush=False)
 
     def end_turn(self) -> None:  # noqa: B027
         """Has a model that waits for the end of a turn answer what it has heard."""
@@ -131,9 +139,9 @@ class SpeechInput(ModelInput):
     async def commit(self, buffered: bytes) -> None:
         raise ProtocolError(*_EMPTY_COMMIT)
 
-    async def add_message(self, text: str, audio: bytes) -> bool:
-        if not text:
-            return await super().add_message(text, audio)
+    async def add_message(self, message: AddItem, audio: bytes) -> bool:
+        if not (text := message.text):
+            return await super().add_message(message, audio)
         joined_length = sum(map(len, self._texts)) + len(self._texts) + len(text)
         if joined_length > (most := self._model.limits.input_characters):
             raise QueueFull(f"at most {most:,} characters may wait for a response (limit: input_characters)")
@@ -157,11 +165,13 @@ class TurnInput(ModelInput):
             raise ProtocolError(*_EMPTY_COMMIT)
         await super().commit(buffered)
 
-    async def add_message(self, text: str, audio: bytes) -> bool:
-        if text:
-            self._session.send_text(f" {text}" if self._unanswered else text)
-            self._unanswered = True
-        return await super().add_message(text, audio)
+    async def add_message(self, message: AddItem, audio: bytes) -> bool:
+        if message.text and AddItem in self._model.notes and not audio:
+            self._session.note(message, flush=False)
+        elif message.text:
+            self._session.send_text(f" {message.text}" if self._unanswered else message.text)
+        self._unanswered |= bool(message.text)
+        return await super().add_message(message, audio)
 
     async def show(self, files: list[bytes]) -> None:
         await super().show(files)
@@ -174,24 +184,42 @@ class TurnInput(ModelInput):
     async def respond(self, response: JsonFields, metadata: Json | None) -> None:
         (settings, text, aside), own = await self._read_response(response), self._out.settings
         if aside:
-            if Aside not in self._model.notes or not settings.audio or not text:
-                raise Unsupported(
-                    "a response outside the conversation needs input, audio, and a model that reads aloud"
-                )
-            settings = replace(settings, instructions=own.instructions)
-        elif not text and not self._unanswered:  # the model answers a user, so something must stand in for one
+            if Aside not in self._model.notes:
+                raise Unsupported(f"{self._model.name} cannot respond outside the conversation")
+            if verbatim := bool(settings.audio and text):  # as clients that use Realtime for speech alone expect
+                settings = replace(settings, instructions=own.instructions)
+            note = Aside(self._items(response) if response.values.get("input") is not None else None, verbatim)
+        elif not text and not self._unanswered and not self._after_the_user:  # so something must stand in for one
             text = (response.text("instructions") or "").removeprefix(own.instructions or "").strip()
-            if not text and not self._out.items.known:
+            if not text and all(item.get("role") == "system" for item in self._out.items.known.values()):
                 text = GREETING
             settings = replace(settings, instructions=own.instructions)
         await self._apply(settings)
         if aside:
-            self._session.note(Aside(text))
+            self._session.note(note)
         self._ask("" if aside else text, settings, metadata, aside)
         if self._model.revises:
             await self._apply(own)
         else:  # what it began with holds for the rest of the call
             self._out.settings = replace(self._applied, **own.wire_settings())
+
+    @property
+    def _after_the_user(self) -> bool:
+        """Whether the conversation ends in a user's item, as when a client has deleted the reply to have another."""
+        items = self._out.items
+        return AddItem in self._model.notes and items.known.get(items.last or "", {}).get("role") == "user"
+
+    def _items(self, response: JsonFields) -> tuple[AddItem, ...]:
+        """The messages of a response's `input`. One may refer to an item of the conversation."""
+        items = []
+        for item in response.objects("input"):
+            if item.text("type") == "item_reference":
+                if not (known := self._out.items.known.get(item.text("id") or "")):
+                    raise InvalidInput(f"there is no item {item.text('id')!r}")
+                item = JsonFields(known)
+            role = item.choice("role", ("user", "assistant", "system")) or "user"
+            items.append(AddItem("input", role, message_text(item, self._model.limits.input_characters)))
+        return tuple(items)
 
 
 MODEL_INPUTS: dict[Kind, type[ModelInput]] = {Kind.FRAME: FrameInput, Kind.SPEECH: SpeechInput, Kind.TURN: TurnInput}

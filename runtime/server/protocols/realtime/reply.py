@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from antiphon.scheduler.events import Audio, Reason, ToolCall
+from antiphon.model_defs.base.notes import call_key, reply_key
+from antiphon.scheduler.events import Audio, Reason, ResponseEnd, ToolCall, TurnReport
+from antiphon.server.errors import openai_error
 from antiphon.server.protocols.realtime.items import Items, new_item
 from antiphon.server.protocols.realtime.outbox import Json, Outbox, new_id
 from antiphon.server.protocols.realtime.pcm import Encoder
@@ -48,7 +50,7 @@ class Reply:
         self._emit("output_audio_transcript.delta" if self._aloud else "output_text.delta", delta=text)
 
     def call(self, call: ToolCall) -> None:
-        """Emits a tool call, and ends the response: clients run their tools at `response.done`."""
+        """Emits a tool call. Clients run their tools at `response.done`."""
         self._end_message("completed")
         item = new_item(new_id("item"), "function_call", "in_progress", call_id=call.id, name=call.name, arguments="")
         self._add(item)
@@ -62,9 +64,8 @@ class Reply:
         self._outbox.emit("response.function_call_arguments.delta", **place, delta=item["arguments"])
         self._outbox.emit("response.function_call_arguments.done", **place, name=call.name, arguments=item["arguments"])
         self._finish(item)
-        self.end(Reason.COMPLETE)
 
-    def end(self, reason: Reason, cancelled_by: str | None = None) -> None:
+    def end(self, reason: Reason, cancelled_by: str | None = None, ending: ResponseEnd | None = None) -> None:
         status, cause = {
             Reason.CANCELLED: ("cancelled", cancelled_by),
             Reason.CAPPED: ("incomplete", "max_output_tokens"),
@@ -72,8 +73,11 @@ class Reply:
             Reason.ERROR: ("failed", None),
         }.get(reason, ("completed", None))
         self._end_message(status)
-        details = None if status == "completed" else {"type": status, "reason": cause}
-        self._outbox.emit("response.done", response=self._response(status, details))
+        details: Json | None = None if status == "completed" else {"type": status, "reason": cause}
+        if details and ending and ending.error:
+            details["error"] = openai_error(ending.error)
+        usage = _usage(ending.report) if ending and ending.report else None
+        self._outbox.emit("response.done", response=self._response(status, details) | {"usage": usage})
 
     def _response(self, status: str, details: Json | None = None) -> Json:
         return {
@@ -124,7 +128,7 @@ class Reply:
     def _add(self, item: Json) -> None:
         self._output.append(item)
         if not self._options.aside:
-            self._items.add(item)
+            self._items.add(item, key=call_key(item["call_id"]) if "call_id" in item else reply_key(self.number))
         self._outbox.emit(
             "response.output_item.added", response_id=self.id, output_index=len(self._output) - 1, item=item
         )
@@ -138,3 +142,15 @@ class Reply:
 
     def _emit(self, name: str, **fields: Any) -> None:
         self._outbox.emit(f"response.{name}", **self._place, **fields)
+
+
+def _usage(report: TurnReport) -> Json:
+    """The thinker's tokens, which are all of text."""
+    inward, outward = report.input_tokens, report.output_tokens
+    return {
+        "total_tokens": inward + outward,
+        "input_tokens": inward,
+        "output_tokens": outward,
+        "input_token_details": {"text_tokens": inward, "audio_tokens": 0, "cached_tokens": report.cached_tokens},
+        "output_token_details": {"text_tokens": outward, "audio_tokens": 0},
+    }

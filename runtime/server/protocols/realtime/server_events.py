@@ -1,9 +1,23 @@
 """The server's half of a conversation: the session's events as the protocol's."""
 
 from collections import deque
+from itertools import count
 
+from antiphon.model_defs.base.notes import heard_key
 from antiphon.scheduler.errors import AntiphonError
-from antiphon.scheduler.events import Audio, Done, Event, Heard, Reason, ResponseEnd, SpeechBoundary, Text, ToolCall
+from antiphon.scheduler.events import (
+    Audio,
+    Done,
+    Event,
+    Heard,
+    Reason,
+    ResponseEnd,
+    ResponseStarted,
+    SpeechBoundary,
+    Text,
+    ToolCall,
+)
+from antiphon.scheduler.session import Kind
 from antiphon.server.errors import Unavailable, code_of, openai_error
 from antiphon.server.protocols.realtime.items import KEPT_ITEMS, Items, new_item
 from antiphon.server.protocols.realtime.outbox import Json, Outbox, new_id
@@ -31,6 +45,7 @@ class ServerEvents:
         self.expecting = False  # a response to the turn that has just ended
         self.withdrawn = False  # the client has cancelled the response that ends next
         self.untranscribed: deque[Json] = deque(maxlen=KEPT_ITEMS)
+        self._transcripts = count()
         self.speech_id: str | None = None  # of the item that the caller is speaking
 
     async def run(self) -> None:
@@ -48,11 +63,14 @@ class ServerEvents:
                 self._open_reply().write(event.text)
             case ToolCall():
                 self._open_reply().call(event)
-                self.reply = None
+                if self.settings.model.kind is Kind.FRAME:  # its response has no end of its own
+                    self.end(Reason.COMPLETE)
+            case ResponseStarted():
+                self._open_reply()
             case Asked():
                 self.begin(self.requested.pop(event.tag))
             case ResponseEnd():
-                self.end(event.reason, "client_cancelled" if self.withdrawn else "turn_detected")
+                self.end(event.reason, "client_cancelled" if self.withdrawn else "turn_detected", event)
                 self.withdrawn = False
             case SpeechBoundary(speaking=True):
                 self.speech_id = new_id("item")
@@ -65,7 +83,7 @@ class ServerEvents:
             case Heard() if self.untranscribed or not self.settings.detects:
                 if not self.untranscribed:  # a frame model announces no speech, or clients would stop its playback
                     self.commit_item(new_id("item"), transcribed=True)
-                self._transcribed(self.untranscribed.popleft(), event.text)
+                self._transcribed(self.untranscribed.popleft(), event)
             case Refused():
                 self.requested.pop(event.tag, None)
                 self.refuse(event.error)
@@ -77,18 +95,21 @@ class ServerEvents:
         self.replies.append(self.reply)
         return self.reply
 
-    def end(self, reason: Reason, cancelled_by: str | None = None) -> None:
+    def end(self, reason: Reason, cancelled_by: str | None = None, ending: ResponseEnd | None = None) -> None:
         if self.reply:
-            self.reply.end(reason, cancelled_by)
+            self.reply.end(reason, cancelled_by, ending)
         self.reply, self.expecting = None, False
 
     def commit_item(self, item_id: str, transcribed: bool) -> None:
         item = new_item(item_id, role="user", content=[{"type": "input_audio", "transcript": None}])
         self.outbox.emit("input_audio_buffer.committed", previous_item_id=self.items.last, item_id=item_id)
-        self.items.add(item)
+        self.items.add(item, key=self.await_transcript(item) if transcribed else None)
         self.items.finish(item)
-        if transcribed:
-            self.untranscribed.append(item)
+
+    def await_transcript(self, item: Json) -> str:
+        """Has the next `Heard` that no other item waits for fill in this one. Returns the model's key for it."""
+        self.untranscribed.append(item)
+        return heard_key(next(self._transcripts))
 
     def refuse(self, error: AntiphonError, event_id: str | None = None) -> None:
         self.outbox.socket.worker.metrics.refusals.labels(code_of(error)).inc()
@@ -100,10 +121,13 @@ class ServerEvents:
     def _emit_edge(self, name: str, field: str, seconds: float) -> None:
         self.outbox.emit(f"input_audio_buffer.speech_{name}", item_id=self.speech_id, **{field: round(seconds * 1000)})
 
-    def _transcribed(self, item: Json, text: str) -> None:
+    def _transcribed(self, item: Json, heard: Heard) -> None:
+        text = heard.text
         index = next(index for index, part in enumerate(item["content"]) if part["type"] == "input_audio")
         item["content"][index]["transcript"] = text
         name, place = "conversation.item.input_audio_transcription", {"item_id": item["id"], "content_index": index}
         if text:
             self.outbox.emit(f"{name}.delta", **place, delta=text)
-        self.outbox.emit(f"{name}.completed", **place, transcript=text)
+        self.outbox.emit(
+            f"{name}.completed", **place, transcript=text, usage={"type": "duration", "seconds": heard.seconds}
+        )

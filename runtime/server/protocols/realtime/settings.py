@@ -15,7 +15,7 @@ from antiphon.server.worker.interface import ModelInfo
 
 OPENAI = Format("pcm16", 24_000)
 _TYPES = {"audio/pcm": "pcm16", "audio/pcmu": "g711_ulaw", "audio/pcma": "g711_alaw"}
-_EAGERNESS = {"low": 1.5, "medium": 0.7, "auto": 0.7, "high": 0.4}  # the pause that ends a turn, in seconds
+_EAGERNESS = {"low": 1.5, "auto": 0.7, "medium": 0.7, "high": 0.4}  # the pause that ends a turn, in seconds
 _PREFIX_MS = 512  # what a model with turn detection keeps from before the speech
 
 
@@ -35,6 +35,9 @@ class RealtimeSettings:
     voice: str | _Clip | None = None
     audio: bool = True
     tools: list[Any] = field(default_factory=list)
+    tool_choice: str | dict[str, Any] | None = None
+    language: str | None = None
+    speed: float | None = None
     detection: TurnDetection = field(default_factory=TurnDetection)
     sampling: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # a dialect's own options
@@ -53,6 +56,7 @@ class RealtimeSettings:
         """The settings for the engine, which refuses by name what the model lacks."""
         voice = self.voice.voice if isinstance(self.voice, _Clip) else self.voice
         options = {"instructions": self.instructions, "voice": voice, "audio": self.audio, "tools": self.tools or None}
+        options |= {name: getattr(self, name) for name in ("tool_choice", "language", "speed")}
         return (
             options | self.sampling | self.extra | {"live": True, "detection": self.detection if self.detects else None}
         )
@@ -76,8 +80,10 @@ class RealtimeSettings:
         if text is not None and "instructions" in self.model.settings:  # agents send theirs to any model
             changes["instructions"] = text
         for holder in (session, outward):
-            if holder.number("speed") not in (None, 1):
-                raise Unsupported(f"{holder.path('speed')} is not supported in a call")
+            if (speed := holder.number("speed")) is not None and "speed" in self.model.settings:
+                changes["speed"] = speed
+            elif speed not in (None, 1):
+                raise Unsupported(f"{self.model.name} does not support {holder.path('speed')} in a call")
             if holder.values.get("voice") is not None:
                 changes["voice"] = voice_field(self.model, holder)
         for holder in (session, session.object("extra_body")):
@@ -85,6 +91,11 @@ class RealtimeSettings:
                 changes["voice"] = _Clip(clip)
             for name in ("tools", "realtime_tools"):
                 changes |= {"tools": holder.items(name)} if name in holder else {}
+        if session.values.get("tool_choice") is not None and "tool_choice" in self.model.settings:
+            changes["tool_choice"] = session.values["tool_choice"]
+        for holder in (session.object("input_audio_transcription"), inward.object("transcription")):
+            if (language := holder.text("language", 32)) and "language" in self.model.settings:
+                changes["language"] = language
         for name in ("modalities", "output_modalities"):
             if modalities := session.items(name):
                 if any(modality not in ("audio", "text") for modality in modalities):
@@ -99,8 +110,8 @@ class RealtimeSettings:
         """The session as the protocol reports it. `flat` is the spelling of OpenAI's beta, and of vllm-omni."""
         instructions = default_instructions if self.instructions is None else self.instructions
         shared: dict[str, Any] = {"object": "realtime.session", "model": self.model.name, "instructions": instructions}
-        shared |= {"tools": self.tools, "tool_choice": "auto", **self.sampling}
-        transcription = {"model": self.model.name} if self.model.transcribes else None
+        shared |= {"tools": self.tools, "tool_choice": self.tool_choice or "auto", **self.sampling}
+        transcription = {"model": self.model.name, "language": self.language} if self.model.transcribes else None
         if flat:
             return shared | {
                 "modalities": ["text", "audio"] if self.audio else ["text"],
@@ -118,7 +129,7 @@ class RealtimeSettings:
             "output_modalities": ["audio" if self.audio else "text"],
             "audio": {
                 "input": inward,
-                "output": {"format": _type(self.output), "voice": self.voice_name, "speed": 1.0},
+                "output": {"format": _type(self.output), "voice": self.voice_name, "speed": self.speed or 1.0},
             },
             "max_output_tokens": "inf",
         }
@@ -133,13 +144,16 @@ class RealtimeSettings:
         if not self.detects:  # the model itself judges when to speak and when to yield
             stops = self.detection.interrupt and Watch in self.model.notes
             return {"type": "semantic_vad", "eagerness": "auto", "create_response": True, "interrupt_response": stops}
+        answers = {"create_response": self.detection.respond, "interrupt_response": self.detection.interrupt}
+        if self.detection.semantic and self.model.judges_turns:
+            eagerness = next(name for name, pause in _EAGERNESS.items() if pause == self.detection.silence_seconds)
+            return {"type": "semantic_vad", "eagerness": eagerness, **answers}
         return {
             "type": "server_vad",
             "threshold": self.detection.threshold,
             "prefix_padding_ms": _PREFIX_MS,
             "silence_duration_ms": round(self.detection.silence_seconds * 1000),
-            "create_response": self.detection.respond,
-            "interrupt_response": self.detection.interrupt,
+            **answers,
         }
 
 
@@ -184,4 +198,5 @@ def _detection(holder: JsonFields) -> TurnDetection:
         else pause_ms / 1000,
         respond=given.flag("create_response") is not False,
         interrupt=given.flag("interrupt_response") is not False,
+        semantic=pause_ms is None,
     )

@@ -19,7 +19,7 @@ from antiphon.server.worker.remote_session import RemoteSession
 CHUNK_BYTES = 2**15  # as a line of base64, it still fits what aiohttp will read
 
 _FIELDS = ("voice", "speaker", "response_format", "sample_rate", "speed", "seed", "task_type", "extra_params")
-_UNUSED = ("model", "language", "max_new_tokens")  # stock clients and benchmarks send these unasked
+_UNUSED = ("model", "language", "instructions", "max_new_tokens")  # stock clients send these unasked
 
 
 @dataclass(frozen=True)

@@ -131,8 +131,9 @@ class _Stream:
 
     def _say_each(self, phrases: list[Phrase]) -> None:
         for phrase in phrases:
-            self._say(phrase.text)
-            self._commit()
+            if phrase.spoken:  # alone, the middle of a <think> block would be read aloud
+                self._say(phrase.text)
+                self._commit()
 
     def _say(self, text: str) -> None:
         if text if self._growing else text.strip():

@@ -1,0 +1,65 @@
+"""What a caller's words show about the turn: whether they are only a nod, and how long a pause should end them.
+
+The lists of words are English. In another language, punctuation, digits and Smart Turn decide.
+"""
+
+from enum import Enum, auto
+
+import regex
+
+from antiphon.model_defs.hearing.transcriber import Hint
+from antiphon.model_defs.hearing.transcripts import Transcript
+
+NO_SPEECH = 0.6  # Whisper's probability, above which a few words are taken for noise
+NOISE_WORDS = 3
+WHOLE_NUMBERS = 10, 16  # digits: a phone number, and a card's
+
+# Unprimed, Whisper hears a nod as some short word or other.
+_FIRST_WORDS = "Mm Mhm Hmm Mmm mm Uh Um Oh Ah Yeah yeah Yes Yep Okay OK Right right"
+NODS = Hint("Mm-hm. Yeah. Uh-huh. Okay. Mm-hmm.", tuple(_FIRST_WORDS.split()))
+_HUM = regex.compile(r"m+|h+m+|u+[hm]+|o+h*|a+h+|e+r*[hm]*|ahem|ugh|huh|music|cough(s|ing)?")
+_NOD = regex.compile(rf"{_HUM.pattern}|m+h+m+|yeah|yes|yep|yup|okay|ok|right|alright|sure|wow")
+_LEANING = regex.compile(  # words that need another after them
+    "an?|the|my|y?our|their|his|and|or|but|because|if|than|of|to|for|with|from|at|on|in|by|about"
+    "|is|are|was|i|i'm|i'd|we|um|uh|er|like|let's"
+)
+_DIGIT = r"(?:\d|\b(?:zero|oh|one|two|three|four|five|six|seven|eight|nine|double)\b)"
+_LAST_DIGITS = regex.compile(rf"(?r)({_DIGIT}[ ,.-]*)+$")
+
+
+class Ending(Enum):
+    """How a turn's words end."""
+
+    QUESTION = auto()
+    UNFINISHED = auto()
+    UNCLEAR = auto()
+
+
+def _words(text: str) -> list[str]:
+    return list(regex.findall(r"[\w']+", text.lower()))
+
+
+def is_noise(transcript: Transcript) -> bool:
+    """Whether it is a cough, a hum or music, which is never a turn. "Mm-hm" and "uh-huh" mean yes, and are not."""
+    words = _words(transcript.text)
+    doubted = transcript.no_speech > NO_SPEECH and len(words) <= NOISE_WORDS
+    return doubted or (
+        all(map(_HUM.fullmatch, words)) and words[:2] not in (["mm", "hm"], ["mm", "hmm"], ["uh", "huh"])
+    )
+
+
+def is_nod(text: str) -> bool:
+    """Whether the words only show that the caller is listening."""
+    return all(map(_NOD.fullmatch, _words(text)))
+
+
+def ending(text: str, language: str) -> Ending:
+    words, text = _words(text), text.rstrip("\"' ")
+    if text.endswith(("?", "\uff1f")) and len(text) > 10:  # a shorter one is often the start of a question
+        return Ending.QUESTION
+    digits = len(found.captures(1)) if (found := _LAST_DIGITS.search(text.lower())) else 0
+    dictating = digits >= 3 or (digits and regex.search(r"(number|code) is\W+\w+\W*$", text.lower()))
+    leans = language == "en" and words and _LEANING.fullmatch(words[-1])
+    if (dictating and digits not in WHOLE_NUMBERS) or leans or text.endswith((",", "-", "...", "\u2026")):
+        return Ending.UNFINISHED
+    return Ending.UNCLEAR
