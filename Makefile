@@ -23,7 +23,7 @@ PARITY_personaplex := (mimi or moshi) and not moshi_equals
 PARITY_easymagpie := magpie
 PARITY_voicechat := voicechat
 REFERENCES := stepaudio2-minicpmo==0.1.1 s3tokenizer==0.3.0 sglang-omni==0.1.9 vllm-omni==0.30.0 torchaudio==2.11.1 \
-	moshi==0.2.13 nemo-toolkit==3.0.0 flashinfer-python==0.6.18.post1
+	moshi==0.2.13 nemo-toolkit==3.0.0 flashinfer-python==0.6.18.post1 pipecat-ai==1.19.0
 
 .PHONY: talk serve test-quick test test-full lint lock bench parity references gpu-bundle gpu-check resolve-arm
 
@@ -48,7 +48,7 @@ test: lint gpu-bundle references
 	$(IN_PAIRS) -m "not full" $(NO_TRITON)
 	$(if $(CARD),,$(INTERPRET) $(IN_PAIRS) -m "not full" $(TRITON_TESTS))
 
-test-full: test resolve-arm build/clients
+test-full: test resolve-arm build/clients build/llama
 	$(PIP) $(LOCKED) --editable ".[ray]"
 	$(IN_PAIRS) -m full $(NO_TRITON) $(PAIRED)
 	$(BIN)/pytest -q -m full $(NO_TRITON) $(addprefix --ignore=,$(PAIRED))
@@ -70,7 +70,7 @@ parity: .venv/.test references
 	$(if $(PARITY_$(MODEL)),,$(error name a model that has parity tests: MODEL=minicpm-o or moshi or personaplex or easymagpie or voicechat))
 	$(BIN)/pytest -v -s -m parity -k "$(PARITY_$(MODEL))" tests/model_defs
 
-bench: .venv/.test references
+bench: .venv/.test references build/llama
 	for name in voice host serve waves kernels precision policy token2wav mimi codecs; do $(BIN)/antiphon bench $$name || exit; done
 
 references: build/references
@@ -86,6 +86,10 @@ build/clients: tests/support/clients/requirements.txt | .venv/.pip
 	$(PIP) --target $@.part --requirement $<
 	$(PIP) --target $@.part --no-deps pipecat-ai==1.19.0
 	mv $@.part $@
+
+# llama.cpp's server: a thinker for the tests, and the peer's in `bench voice`.
+build/llama:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=*=cpu*'
 
 # GB200 hosts are ARM. Every dependency must have a wheel there; those of vLLM need glibc 2.34.
 resolve-arm: build/uv

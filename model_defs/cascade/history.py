@@ -47,7 +47,8 @@ class History:
         keys = ["", *(each.key for each in self.items)]
         self.items.insert(keys.index(after) if after in keys else len(self.items), item)
         excess = sum(ITEM_CHARACTERS + len(each.text) for each in self.items) - 2 * self._most
-        while excess > 0 and len(self.items) > 1:
+        trimming = excess > 0
+        while len(self.items) > 1 and (excess > 0 or (trimming and self.items[0].role == "assistant")):
             excess -= ITEM_CHARACTERS + len(self.items.pop(0).text)
 
     def delete(self, key: str) -> None:

@@ -58,7 +58,7 @@ class Listener:
         self._heard, self._heard_seconds, self._reports_made = "", 0.0, count()  # since the last `Heard`
         self._words = ""  # speech and text that is not yet an item
         self._fresh = self._continues = False
-        self._paused = False  # a pause ended the last turn, so the caller may not have finished
+        self._paused: Request | None = None  # the last turn, if a pause ended it: the caller may not have finished
         self._input_at = 0.0
         self._transcribed_at: float | None = None
 
@@ -153,7 +153,7 @@ class Listener:
     async def _announce(self, request: Request) -> None:
         s, self._announced, self._input_at = self._s, True, self._s.input.arrived
         if self._detection.interrupt:
-            self._continues |= self._answering and self._paused
+            self._continues |= bool(self._paused and not (self._paused.cancelled or self._paused.error))
             s.barge_in(request)
         await s.emit(SpeechBoundary(True, self._speech.start_seconds) if self._reports else SpeechStarted())
 
@@ -205,7 +205,7 @@ class Listener:
         times = self._input_at, ended_at, self._transcribed_at
         turn = Turn(request, self._transcripts.language, None, self._fresh, None, ended_by, *times)
         self._fresh, self._continues, self._transcribed_at, self.guess = False, False, None, None
-        self._paused = ended_by != "commit"
+        self._paused = None if ended_by == "commit" else request
         await self._hand_on(turn)
 
     async def _hand_on(self, step: Item | Note | Turn) -> None:

@@ -8,7 +8,7 @@ from enum import Enum, auto
 import regex
 
 from antiphon.model_defs.hearing.transcriber import Hint
-from antiphon.model_defs.hearing.transcripts import Transcript
+from antiphon.model_defs.hearing.transcripts import DIGIT, Transcript
 
 NO_SPEECH = 0.6  # Whisper's probability, above which a few words are taken for noise
 NOISE_WORDS = 3
@@ -19,12 +19,10 @@ _FIRST_WORDS = "Mm Mhm Hmm Mmm mm Uh Um Oh Ah Yeah yeah Yes Yep Okay OK Right ri
 NODS = Hint("Mm-hm. Yeah. Uh-huh. Okay. Mm-hmm.", tuple(_FIRST_WORDS.split()))
 _HUM = regex.compile(r"m+|h+m+|u+[hm]+|o+h*|a+h+|e+r*[hm]*|ahem|ugh|huh|music|cough(s|ing)?")
 _NOD = regex.compile(rf"{_HUM.pattern}|m+h+m+|yeah|yes|yep|yup|okay|ok|right|alright|sure|wow")
-_LEANING = regex.compile(  # words that need another after them
-    "an?|the|my|y?our|their|his|and|or|but|because|if|than|of|to|for|with|from|at|on|in|by|about"
-    "|is|are|was|i|i'm|i'd|we|um|uh|er|like|let's"
-)
-_DIGIT = r"(?:\d|\b(?:zero|oh|one|two|three|four|five|six|seven|eight|nine|double)\b)"
-_LAST_DIGITS = regex.compile(rf"(?r)({_DIGIT}[ ,.-]*)+$")
+_PROTEST = regex.compile("stop|no|not|wait|but|hold|hang|sorry|what|why|bye")
+_NEVER_LAST = regex.compile("an?|the|my|y?our|their|and|or|but|because|if|than|i'm|i'd|um|uh|er|let's")
+_SELDOM_LAST = regex.compile("of|to|for|with|from|at|on|in|by|about|is|are|was|i|we|like")  # except in a question
+_LAST_DIGITS = regex.compile(rf"(?r)((?:{DIGIT.pattern}|\b(?:oh|double)\b)[ ,.-]*)+$")
 
 
 class Ending(Enum):
@@ -48,18 +46,22 @@ def is_noise(transcript: Transcript) -> bool:
     )
 
 
-def is_nod(text: str) -> bool:
-    """Whether the words only show that the caller is listening."""
-    return all(map(_NOD.fullmatch, _words(text)))
+def is_nod(text: str, brief: bool) -> bool:
+    """Whether words that began like a nod are no more than that. Whisper makes any word of a `brief` hum."""
+    words = _words(text)
+    return not any(map(_PROTEST.fullmatch, words)) if brief else all(map(_NOD.fullmatch, words))
 
 
 def ending(text: str, language: str) -> Ending:
     words, text = _words(text), text.rstrip("\"' ")
+    last = words[-1] if words and language == "en" else ""
+    if _NEVER_LAST.fullmatch(last):
+        return Ending.UNFINISHED
     if text.endswith(("?", "\uff1f")) and len(text) > 10:  # a shorter one is often the start of a question
         return Ending.QUESTION
     digits = len(found.captures(1)) if (found := _LAST_DIGITS.search(text.lower())) else 0
     dictating = digits >= 3 or (digits and regex.search(r"(number|code) is\W+\w+\W*$", text.lower()))
-    leans = language == "en" and words and _LEANING.fullmatch(words[-1])
+    leans = _SELDOM_LAST.fullmatch(last)
     if (dictating and digits not in WHOLE_NUMBERS) or leans or text.endswith((",", "-", "...", "\u2026")):
         return Ending.UNFINISHED
     return Ending.UNCLEAR

@@ -17,6 +17,7 @@ DRAFT_PAUSE = 3  # transcription starts here, and then the answer, so that they 
 LONG_SPEECH, LONG_DRAFT_PAUSE = 250, 8  # after 8 s, a draft at every breath would cost too much
 FIRST_LOOK, LOOK_EVERY = 12, 14  # into a sound during an answer, at which it is judged
 NOD_PAUSE = 10  # after which a sound that was judged a nod is over
+NOD_FRAMES = 22  # a sound that begins as a nod and is no longer than this is one, unless it holds a protest
 NOD_TOKENS = 12
 SURE_OF_NOD = 0.5
 
@@ -62,7 +63,8 @@ class Utterance:
         samples = speech.speech(DRAFT_PAUSE)
         heard = await nods.decode(self._s, samples, self._transcripts.language, 1 if first else NOD_TOKENS)
         words = nods.tokenizer.decode(heard.tokens[: NOD_TOKENS - 2])  # the cap may cut the last one short
-        nod = heard.no_speech > NO_SPEECH or (heard.expected >= SURE_OF_NOD if first else is_nod(words))
+        brief = speech.age - speech.quiet <= NOD_FRAMES and speech.quiet >= DRAFT_PAUSE
+        nod = heard.no_speech > NO_SPEECH or (heard.expected >= SURE_OF_NOD if first else is_nod(words, brief))
         self.was_a_nod = nod and over
         return not nod
 

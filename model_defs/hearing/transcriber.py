@@ -27,6 +27,7 @@ BASE = WhisperConfig(vocabulary=51_865, width=512, heads=8, encoder_layers=6, de
 TINY = replace(BASE, vocabulary=261, width=32, heads=2, encoder_layers=1, decoder_layers=1, mlp_width=64, positions=16)
 PADDING_FRAMES = 100  # 2 s of silence, at least, follow the speech: with 1 s, Whisper begins to repeat itself
 WINDOW_STEP_FRAMES = 50
+LEAST_PEAK = 0.1  # quieter speech is amplified, by up to 40 dB: Whisper mishears it
 TOKENS_PER_SECOND = 10  # the cap: about twice the rate of fast speech
 _PROMPT = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
 _END, _PREVIOUS = "<|endoftext|>", "<|startofprev|>"
@@ -145,6 +146,7 @@ class Transcriber(Stage):
         text, audio = s.pages[self._decoder.text.pool], s.pages[self._decoder.audio.pool]
         text.grow(len(self._context) + len(self._prompt) + cap + 1)
         audio.grow(frames)
+        samples = samples * np.float32(max(1, LEAST_PEAK / abs(samples).max(initial=LEAST_PEAK / 100)))
         window = np.pad(samples, (0, frames * FRAME_SAMPLES - len(samples))).reshape(frames, FRAME_SAMPLES)
         token, stop, *odds = await s.call(self, window, cap, self.languages.index(language))
         tokens: list[int] = []

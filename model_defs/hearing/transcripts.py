@@ -19,6 +19,7 @@ BRIEF_SECONDS = 1.8  # with its margins, a word or two
 NUMBER_DIGITS = 5  # a transcript with this many is heard again in the whole window, where digits are far more exact
 DIGITS_PER_SECOND = 5  # nobody dictates faster
 LEAST_PIECE_SECONDS = 0.5  # of speech that is cut at its pauses because it loops
+DIGIT = regex.compile(r"\d|\b(?i:zero|one|two|three|four|five|six|seven|eight|nine)\b")
 
 
 class Transcript(NamedTuple):
@@ -72,8 +73,9 @@ class Transcripts:
         if draft.final:
             return draft
         decoded = await self._ear.decode(self._s, samples, draft.language, self._ear.cap(samples), whole=True)
-        loops = self._ear.trained and self._runs_on(samples, decoded)
-        text = await self._in_pieces(samples, draft.language) if loops else self._text(decoded.tokens)
+        text = self._text(decoded.tokens)
+        if self._ear.trained and (self._runs_on(samples, decoded) or _has_repeated_digits(text)):
+            text = await self._in_pieces(samples, draft.language)
         return draft._replace(text=text, final=True)
 
     async def _decode(self, samples: Samples, language: str) -> Decoded:
@@ -88,7 +90,7 @@ class Transcripts:
         for half in np.split(samples, [_quietest(samples)]):
             decoded = await self._decode(half, language)
             text = self._text(decoded.tokens)
-            if not (self._runs_on(half, decoded) or _said_once(text) != text):
+            if not (self._runs_on(half, decoded) or _said_once(text) != text or _has_repeated_digits(text)):
                 texts.append(text)
             elif len(half) >= 3 * LEAST_PIECE_SECONDS * RATE:
                 texts.append(await self._in_pieces(half, language))
@@ -106,7 +108,12 @@ class Transcripts:
 
 
 def _digits(text: str) -> int:
-    return sum(map(str.isdigit, text))
+    return len(DIGIT.findall(text))
+
+
+def _has_repeated_digits(text: str) -> bool:
+    """Whether a pattern goes on for eight digits or more, where Whisper loses count. A round amount is no such run."""
+    return bool(regex.search(r"(\d{1,4})\1{2,}(?<=\d{8})", regex.sub(r"[ .-]|, ", "", text)))
 
 
 def _said_once(text: str, least_copies: int = 2) -> str:
@@ -127,9 +134,9 @@ def _starts_over(tokens: list[int]) -> bool:
 
 def _at_most(text: str, seconds: float) -> str:
     """Shortens a loop of digits to as many as fit in this much speech, at an easy pace."""
-    places = [index for index, character in enumerate(text) if character.isdigit()]
+    ends = [digit.end() for digit in DIGIT.finditer(text)]
     count = max(1, round(1.5 * seconds))
-    return text[: places[count - 1] + 1] if len(places) > count else text
+    return text[: ends[count - 1]] if len(ends) > count else text
 
 
 def _quietest(samples: Samples) -> int:

@@ -34,7 +34,7 @@ class VoiceActivity(Stage):
 
     def __init__(self, source: str, memory: Memory, live_frames: int = LIVE_FRAMES) -> None:
         self.block_frames = live_frames, BACKLOG_FRAMES  # the sizes of a call
-        loaders = None if source in GENERATED else safetensors_loaders(_packaged())
+        loaders = None if source in GENERATED else safetensors_loaders(packaged_file())
         weights = Weights(source, loaders, memory.device, Precision.FLOAT32)
         self.trained = bool(loaders)  # noise cannot judge, so any sound counts as speech
         self._basis = weights.get("stft_conv.weight", 258, 1, 256)[:, 0]
@@ -89,7 +89,7 @@ def _dense(weight: Tensor, bias: Tensor, stride: int, steps: int) -> tuple[Tenso
     return matrix[:, :, 1:-1].reshape(-1, steps * inputs), bias.repeat(len(matrix))
 
 
-def _packaged() -> Path:
+def packaged_file() -> Path:
     spec = find_spec("silero_vad")  # not imported: that would set torch's thread count to 1 for the whole process
     if not spec or not spec.origin:
         raise WeightsError("voice activity needs the weights in the silero-vad package, which is not installed")

@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,10 @@ import torch
 import antiphon
 from antiphon.api.backend import Backend
 from antiphon.api.session import Session
+from antiphon.engine.threads import default_threads
+from antiphon.model_defs.cascade.model import PARTS
+from antiphon.profiling.microphone import Microphone
+from antiphon.profiling.peers.llama_cpp import LlamaServer, llama_server
 from antiphon.profiling.tables import Row, Timing
 from antiphon.scheduler.events import Samples
 
@@ -46,6 +51,21 @@ class Ours:
     def answer(self, question: Samples) -> Timing:
         with self._backend.open(seed=0, temperature=0) as session:
             return _timed(session, question)
+
+    def call(self, question: Samples) -> Timing:
+        """Hears a question in real time. The time is from the end of its speech."""
+
+        def speak() -> None:
+            with suppress(antiphon.Closed):
+                for frame in microphone:
+                    session.send(frame)
+                session.send(None)
+
+        with ThreadPoolExecutor(1) as caller, self._backend.open(seed=0, temperature=0, live=True) as session:
+            microphone = Microphone(question)
+            caller.submit(speak)
+            first = next(event for event in session if isinstance(event, antiphon.Audio))
+            return Timing(microphone.since_speech(), float("nan"), len(first.samples) / first.rate)
 
     def answer_all(self, questions: list[Samples]) -> Timing:
         started = time.perf_counter()
@@ -104,22 +124,22 @@ def _timed(session: Session, request: Samples | str) -> Timing:
 
 
 class _Worker(ProcessPoolExecutor):
-    def __init__(self, side: str, device: torch.device) -> None:
+    def __init__(self, side: str, device: torch.device, thinker: LlamaServer | None = None) -> None:
         super().__init__(1, multiprocessing.get_context("spawn"))
         log.info("loading %s", side)
-        self.submit(_load, side, device).result()
+        self.submit(_load, side, device, thinker).result()
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         time.sleep(REST_SECONDS)
         return self.submit(_call, method, *arguments).result()
 
 
-def _load(side: str, device: torch.device) -> None:
+def _load(side: str, device: torch.device, thinker: LlamaServer | None) -> None:
     global _side
-    if side == "the peer":
+    if thinker:
         from antiphon.profiling.peers.cascade_peer import Peer
 
-        _side = Peer(device.type, torch.get_num_threads())
+        _side = Peer(device.type, default_threads(), thinker)
     else:
         _side = Ours(side, str(device))
 
@@ -129,7 +149,12 @@ def _call(method: str, *arguments: Any) -> Any:
 
 
 def run(device: torch.device, rounds: int = 3, turns: int = 100) -> list[Row]:
-    with _Worker("the peer", device) as peer, _Worker("piper", device) as piper, _Worker("cascade", device) as cascade:
+    with (
+        llama_server(PARTS["thinker"], default_threads()) as thinker,
+        _Worker("the peer", device, thinker) as peer,
+        _Worker("piper", device) as piper,
+        _Worker("cascade", device) as cascade,
+    ):
         questions = [piper("record", text) for text in QUESTIONS]
 
         def measure(what: str, ours: _Worker, method: str, inputs: list[Any], *others: str) -> list[list[Timing]]:
@@ -143,6 +168,7 @@ def run(device: torch.device, rounds: int = 3, turns: int = 100) -> list[Row]:
             return [list(column) for column in zip(*timings, strict=True)]
 
         profiles: list[Row] = []
+        live = measure("a live caller", cascade, "call", questions * (1 + rounds // 4), "call_early")
         alone = measure("one caller", cascade, "answer", questions * rounds)
         crowd = measure("8 callers", cascade, "answer_all", [questions] * rounds, "answer_in_threads")
         sentence = measure("a sentence", piper, "say", [SENTENCE] * 5 * rounds)
@@ -150,17 +176,19 @@ def run(device: torch.device, rounds: int = 3, turns: int = 100) -> list[Row]:
         log.info("measuring memory over %d turns", turns)
         resident, peak = cascade("converse", [questions[turn % len(questions)] for turn in range(turns)])
 
-    first = [[timing.first_audio_seconds * 1e3 for timing in side] for side in (*alone, *sentence)]
+    first = [[timing.first_audio_seconds * 1e3 for timing in side] for side in (*alone, *sentence, *live)]
     total = [[timing.total_seconds for timing in side] for side in crowd]
     speed = [[timing.audio_seconds / timing.total_seconds for timing in side] for side in passage]
     audio = [statistics.median(timing.audio_seconds for timing in side) for side in crowd]
     growth = max(resident[turns * 3 // 4 :]) - max(resident[: turns // 2])
     return [
+        _ratio("live end of speech to first audio, ms; peer waits 700 ms", first[4], first[5], 2.5),
+        _ratio("live end of speech to first audio, ms; peer works in the pause", first[4], first[6], 1),
         _ratio("a recording to first audio, ms", first[0], first[1], 2),
-        _ratio("8 callers all answered, s; peer batched", total[0], total[1], 2),
-        _ratio("8 callers all answered, s; peer threaded", total[0], total[2], 2),
+        _ratio("8 callers all answered, s; peer batched", total[0], total[1], 1.5),
+        _ratio("8 callers all answered, s; peer threaded", total[0], total[2], 1.5),
         _ratio("piper, first audio of 20 words, ms", first[2], first[3], 3),
-        _ratio("piper, audio seconds per second", speed[0], speed[1], 1, more_is_better=True),
+        _ratio("piper, audio seconds per second", speed[0], speed[1], 1.2, more_is_better=True),
         {"figure": "peak memory of cascade, MB", "ours": peak, "target": 3000, "met": peak < 3000},
         {"figure": "growth after half the turns, MB", "ours": growth, "target": FLAT_MB, "met": growth < FLAT_MB},
         *({"turn": turn, "resident_mb": resident[turn - 1]} for turn in (1, turns // 4, turns // 2, turns)),
@@ -169,7 +197,7 @@ def run(device: torch.device, rounds: int = 3, turns: int = 100) -> list[Row]:
     ]
 
 
-def _ratio(figure: str, ours: list[float], peer: list[float], target: int, more_is_better: bool = False) -> Row:
+def _ratio(figure: str, ours: list[float], peer: list[float], target: float, more_is_better: bool = False) -> Row:
     one, other = statistics.median(ours), statistics.median(peer)
     ratio = one / other if more_is_better else other / one
     return {"figure": figure, "ours": one, "peer": other, "ratio": ratio, "target": target, "met": ratio >= target}

@@ -19,7 +19,7 @@ from antiphon.profiling.gpu_check import graph_check, targets, voice_bundle
 from antiphon.profiling.gpu_check.main import CALL_PARTS, CODEC_PARTS, MODEL_PARTS, NOT_MEASURED, ROOT
 from antiphon.profiling.tables import Row, markdown
 from antiphon.profiling.trace import profiler, traces
-from antiphon.scheduler.errors import WeightsError
+from antiphon.scheduler.errors import Unsupported, WeightsError
 
 PROFILED_CALLS = 64
 
@@ -57,7 +57,7 @@ def run(part: str, root: Path, folder: Path) -> int:
         part = "personaplex"
     try:
         rows = _rows(part, device, root, folder)
-    except (ImportError, WeightsError) as error:
+    except (ImportError, Unsupported, WeightsError) as error:
         if part != "voice":
             raise
         print(f"It needs real weights and the `bench` extra: {error}")

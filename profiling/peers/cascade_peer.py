@@ -1,67 +1,114 @@
-"""The stack that a user would assemble from the same weights: faster-whisper, CTranslate2 in int8, and Piper.
+"""The fastest stack that we could assemble from the same weights: CTranslate2's Whisper, llama.cpp in Q8_0, and Piper.
 
-It gets each speed-up that its own documentation offers: greedy search, a cached system prompt and batched generation.
+It has our short cuts: Whisper's short window, greedy search, a cached system prompt, speech from the first phrase, and
+a thinker that waits while the first audio is made.
 """
 
-import os
-import re
-import tempfile
+import json
+import math
 import time
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from contextlib import closing
+from functools import partial
 
 import ctranslate2
-from faster_whisper import WhisperModel
+import httpx
+import numpy as np
+import onnxruntime
+import psutil
+from faster_whisper.feature_extractor import FeatureExtractor
 from piper import PiperVoice
-from transformers import AutoTokenizer
 
+from antiphon.model_defs.base.notes import TurnDetection
 from antiphon.model_defs.cascade.model import PARTS
 from antiphon.model_defs.cascade.settings import INSTRUCTIONS
 from antiphon.model_defs.cascade.thinker import REPLY_TOKENS
+from antiphon.model_defs.cascade.utterance import DRAFT_PAUSE
+from antiphon.model_defs.hearing.segmenter import frames_in
+from antiphon.model_defs.hearing.transcriber import PADDING_FRAMES, TOKENS_PER_SECOND, WINDOW_STEP_FRAMES
+from antiphon.model_defs.hearing.vad import packaged_file
 from antiphon.model_defs.loading.checkpoint import Checkpoint
+from antiphon.model_defs.networks.whisper import FRAME_SAMPLES, RATE
 from antiphon.model_defs.piper.catalog import DEFAULT_VOICE, HUB_VOICES, hub_path
+from antiphon.model_defs.text.phrases import Phraser
+from antiphon.model_defs.text.tokenizer import load_tokenizer
+from antiphon.profiling.microphone import Microphone
+from antiphon.profiling.peers.llama_cpp import LlamaServer, cached
 from antiphon.profiling.tables import Timing
 from antiphon.scheduler.events import Samples
 
+_PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+
 
 class Peer:
-    def __init__(self, device: str, threads: int) -> None:
-        ear = _converted(PARTS["ear"], ["tokenizer.json", "preprocessor_config.json"])
-        self._ear = WhisperModel(ear, device, compute_type="int8", cpu_threads=threads)
-        thinker = _converted(PARTS["thinker"], [])
-        self._thinker = ctranslate2.Generator(thinker, device, compute_type="int8", intra_threads=threads)
-        self._tokenizer = AutoTokenizer.from_pretrained(PARTS["thinker"])
-        self._system = self._tokens([{"role": "system", "content": INSTRUCTIONS}], reply=False)
+    def __init__(self, device: str, threads: int, thinker: LlamaServer) -> None:
+        converter = ctranslate2.converters.TransformersConverter(PARTS["ear"])
+        ear = cached(PARTS["ear"], f"ctranslate2-{ctranslate2.__version__}", lambda to: converter.convert(str(to)))
+        self._ear = ctranslate2.models.Whisper(str(ear), device, compute_type="int8", intra_threads=threads)
+        self._mel, self._words = FeatureExtractor(), load_tokenizer(Checkpoint(PARTS["ear"]))
+        self._thinker = psutil.Process(thinker.pid)
+        self._http = httpx.Client(base_url=thinker.url, timeout=600, trust_env=False)
         files = [Checkpoint(HUB_VOICES).file(hub_path(DEFAULT_VOICE) + suffix) for suffix in ("", ".json")]
         self._voice = PiperVoice.load(files[0], files[1])
+        alone = onnxruntime.SessionOptions()
+        alone.intra_op_num_threads = 1
+        self._vad = onnxruntime.InferenceSession(packaged_file().with_name("silero_vad_16k_op15.onnx"), alone)
 
-    def answer(self, question: Samples) -> Timing:
-        """Answers as far as the first sentence. The thinker is stopped there, so that Piper has every core."""
-        started = time.perf_counter()
-        tokens: list[int] = []
+    def answer(self, question: Samples, wanted: Callable[[], bool] = lambda: True) -> Timing:
+        """Answers as far as the first phrase, unless that is no longer `wanted`."""
+        started, phraser = time.perf_counter(), Phraser(eager=True)
+        with closing(self._reply(self._hear([question])[0])) as pieces:
+            phrases = next((done for text in pieces if (done := phraser.feed(text)) or not wanted()), None)
+            if not wanted():
+                return Timing(math.nan, math.nan, 0)
+            self._thinker.suspend()
+            try:
+                before, speech = time.perf_counter() - started, self.say((phrases or phraser.flush())[0].spoken)
+            finally:
+                self._thinker.resume()
+        return Timing(before + speech.first_audio_seconds, before + speech.total_seconds, speech.audio_seconds)
 
-        def sentence_ends(step: Any) -> bool:
-            tokens.append(step.token_id)
-            return bool(re.search(r"[^\d.][.!?]\s*$|\n", self._tokenizer.decode(tokens)))
+    def call(self, question: Samples, early: bool = False) -> Timing:
+        """Hears a question in real time, and answers after our usual pause. If `early`, it works during that pause."""
+        microphone, wait = Microphone(question), frames_in(TurnDetection.silence_seconds)
+        heard, state, quiet = np.zeros(64, np.float32), np.zeros((2, 1, 128), np.float32), -math.inf
+        began = 0  # the number of samples when the present pause began
 
-        self._generate([self._prompt(question)], callback=sentence_ends)
-        speech = self.say(self._tokenizer.decode(tokens, skip_special_tokens=True))
-        total = time.perf_counter() - started
-        return Timing(total - speech.total_seconds + speech.first_audio_seconds, total, speech.audio_seconds)
+        def still_quiet(since: int) -> bool:
+            return began == since
+
+        with ThreadPoolExecutor(1) as worker:
+            for frame in microphone:
+                heard = np.concatenate([heard, frame])
+                odds, state = self._vad.run(None, {"input": heard[None, -576:], "state": state, "sr": np.array(RATE)})
+                quiet = 0 if odds.item() > (0.35 if quiet == 0 else 0.5) else quiet + 1
+                began = began if quiet else len(heard)
+                if quiet == (DRAFT_PAUSE if early else wait):
+                    speech = heard[: len(heard) - (int(quiet) - DRAFT_PAUSE) * len(frame)]
+                    answer = worker.submit(self.answer, speech, partial(still_quiet, began))
+                if quiet == wait:
+                    audio = answer.result().audio_seconds
+                    return Timing(microphone.since_speech(), math.nan, audio)
+        raise RuntimeError("the peer heard no speech")
+
+    def call_early(self, question: Samples) -> Timing:
+        return self.call(question, early=True)
 
     def answer_all(self, questions: list[Samples]) -> Timing:
-        """Answers all the questions, with their replies generated as one batch."""
+        """Answers all the questions one stage at a time, with Whisper and the thinker each on one batch."""
         started = time.perf_counter()
-        audio = sum(self.say(reply).audio_seconds for reply in self._generate(list(map(self._prompt, questions))))
-        return Timing(float("nan"), time.perf_counter() - started, audio)
+        with ThreadPoolExecutor(len(questions)) as pool:
+            replies = list(pool.map(lambda words: "".join(self._reply(words)), self._hear(questions)))
+        audio = sum(self.say(reply).audio_seconds for reply in replies)
+        return Timing(math.nan, time.perf_counter() - started, audio)
 
     def answer_in_threads(self, questions: list[Samples]) -> Timing:
         """Answers with a thread for each caller, as a simple server does."""
         started = time.perf_counter()
         with ThreadPoolExecutor(len(questions)) as pool:
             audio = sum(timing.audio_seconds for timing in pool.map(self.answer_all, ([q] for q in questions)))
-        return Timing(float("nan"), time.perf_counter() - started, audio)
+        return Timing(math.nan, time.perf_counter() - started, audio)
 
     def say(self, text: str) -> Timing:
         started, first, audio = time.perf_counter(), 0.0, 0.0
@@ -70,29 +117,22 @@ class Peer:
             audio += len(chunk.audio_float_array) / chunk.sample_rate
         return Timing(first, time.perf_counter() - started, audio)
 
-    def _prompt(self, question: Samples) -> list[str]:
-        segments, _ = self._ear.transcribe(question, language="en", beam_size=1, without_timestamps=True)
-        heard = "".join(segment.text for segment in segments).strip()
-        messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": heard}]
-        return self._tokens(messages, reply=True)[len(self._system) :]
-
-    def _generate(self, prompts: list[list[str]], **options: Any) -> list[str]:
-        results = self._thinker.generate_batch(
-            prompts, static_prompt=self._system, max_length=REPLY_TOKENS, include_prompt_in_result=False, **options
+    def _hear(self, questions: list[Samples]) -> list[str]:
+        longest = max(map(len, questions))
+        size = math.ceil((longest / FRAME_SAMPLES + PADDING_FRAMES) / WINDOW_STEP_FRAMES) * WINDOW_STEP_FRAMES
+        mels = np.stack([self._mel(np.pad(q, (0, size * FRAME_SAMPLES - len(q))), padding=0) for q in questions])
+        results = self._ear.generate(
+            ctranslate2.StorageView.from_array(np.ascontiguousarray(mels)),
+            [_PROMPT] * len(questions),
+            beam_size=1,
+            max_length=2 * TOKENS_PER_SECOND * (longest // RATE + 2),  # it generates at most half of this
         )
-        return [self._tokenizer.decode(result.sequences_ids[0], skip_special_tokens=True) for result in results]
+        return [self._words.decode(result.sequences_ids[0]).strip() for result in results]
 
-    def _tokens(self, messages: list[dict[str, str]], reply: bool) -> list[str]:
-        text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=reply, tokenize=False)
-        return list(self._tokenizer.tokenize(text))
-
-
-def _converted(name: str, files: list[str]) -> str:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "antiphon"
-    folder = cache / f"{name.replace('/', '--')}-ctranslate2-{ctranslate2.__version__}"
-    if not folder.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            converter = ctranslate2.converters.TransformersConverter(name, copy_files=files)
-            Path(converter.convert(f"{scratch}/model", quantization="int8")).rename(folder)
-    return str(folder)
+    def _reply(self, words: str) -> Generator[str, None, None]:
+        messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": words}]
+        body = {"messages": messages, "stream": True, "temperature": 0, "max_tokens": REPLY_TOKENS}
+        with self._http.stream("POST", "/v1/chat/completions", json=body) as reply:
+            for line in reply.raise_for_status().iter_lines():
+                if line.startswith("data: {"):
+                    yield json.loads(line[5:])["choices"][0]["delta"].get("content") or ""

@@ -159,7 +159,7 @@ def test_the_voice_benchmark_measures_both_sides():
     from antiphon.profiling.benchmarks import voice_bench
 
     rows = [row for row in voice_bench.run(torch.device("cpu"), rounds=1, turns=4) if "peer" in row]
-    assert len(rows) == 5
+    assert len(rows) == 7
     assert all(row["ours"] > 0 and row["peer"] > 0 for row in rows)
 
 

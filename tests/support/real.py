@@ -10,11 +10,15 @@ import jiwer
 import numpy as np
 import soxr
 import torch
+from harness import run
 from huggingface_hub import hf_hub_download
 
+import antiphon
 from antiphon.audio.files import read_audio
 
 SMALLEST = {"ear": "openai/whisper-tiny", "thinker": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+PIPECAT_AUDIO = Path(__file__).parents[2] / "build" / "references" / "pipecat" / "audio"
+SMART_TURN = str(PIPECAT_AUDIO / "turn" / "smart_turn" / "data" / "smart-turn-v3.2-cpu.onnx")
 _NUMBERS = {"4": "four", "7": "seven", "8": "eight", "20": "twenty"}
 
 
@@ -41,6 +45,19 @@ def recording(path):
     return soxr.resample(np.concatenate([samples for samples, _ in blocks]), blocks[0][1], 16_000)
 
 
+@cache
+def _piper():
+    return antiphon.Runtime("piper", device="cpu")
+
+
+@cache
+def spoken(text, voice="en_US-john-medium"):
+    """A caller who says this, at 16 kHz, with no silence at either end."""
+    samples = soxr.resample(run(_piper(), text, voice=voice).audio, 22_050, 16_000)
+    loud = np.flatnonzero(abs(samples) > 0.02 * abs(samples).max())
+    return samples[max(0, loud[0] - 400) : loud[-1]]
+
+
 def clips(shared):
     with open(shared / "speech" / "clips.tsv", encoding="utf-8") as table:
         return [(shared / "speech" / row["file"], row["transcript"]) for row in csv.DictReader(table, delimiter="\t")]
@@ -53,6 +70,15 @@ def words(text):
 def wer(references, hypotheses):
     """In points, over all words."""
     return 100 * jiwer.wer([words(text) for text in references], [words(text) for text in hypotheses])
+
+
+def transformers_hears(name, recordings):
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    processor, model = WhisperProcessor.from_pretrained(name), WhisperForConditionalGeneration.from_pretrained(name)
+    features = processor(recordings, sampling_rate=16_000, return_tensors="pt").input_features
+    tokens = model.generate(features, language="en", task="transcribe", max_new_tokens=100)
+    return [text.strip() for text in processor.batch_decode(tokens, skip_special_tokens=True)]
 
 
 @cache

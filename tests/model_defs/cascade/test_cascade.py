@@ -11,7 +11,7 @@ import soxr
 import torch
 import transformers
 from harness import COMMIT, load, read, run, send, silence, wait_until_idle, watching
-from real import SMALLEST, clips, recognise, recording, wer, words
+from real import SMALLEST, clips, recognise, recording, transformers_hears, wer, words
 
 import antiphon
 from antiphon.audio.files import read_audio
@@ -42,14 +42,6 @@ def cascade():
 def question():
     with load("piper", weights=None) as piper:
         return soxr.resample(run(piper, "What is the capital of France?").audio, 22_050, 16_000)
-
-
-def transformers_hears(name, recordings):
-    processor = transformers.WhisperProcessor.from_pretrained(name)
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
-    features = processor(recordings, sampling_rate=16_000, return_tensors="pt").input_features
-    tokens = model.generate(features, language="en", task="transcribe")
-    return [text.strip() for text in processor.batch_decode(tokens, skip_special_tokens=True)]
 
 
 @pytest.mark.full
@@ -83,11 +75,11 @@ def test_whisper_logits_match_transformers(question):
 def test_voice_activity_matches_sileros_graph(question):
     import onnxruntime
 
-    from antiphon.model_defs.hearing.vad import _packaged
+    from antiphon.model_defs.hearing.vad import packaged_file
 
     frames = np.random.default_rng(0).normal(0, 0.002, 96 * 512).astype(np.float32)
     frames[8000:][: len(question)] += question[: len(frames) - 8000]
-    oracle = onnxruntime.InferenceSession(_packaged().with_name("silero_vad_16k_op15.onnx"))
+    oracle = onnxruntime.InferenceSession(packaged_file().with_name("silero_vad_16k_op15.onnx"))
     state, padded, expected = np.zeros((2, 1, 128), np.float32), np.pad(frames, (64, 0)), []
     for start in range(0, len(frames), 512):
         odds, state = oracle.run(

@@ -25,7 +25,7 @@ def thinker(source, precision="float32", **limits):
 
 def assert_greedy_tokens_match(source, monkeypatch):
     """Over two turns, with a prompt that is prefilled in several chunks."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALLEST["thinker"])  # which every source here has
     oracle = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     messages, expected, ours = [{"role": "system", "content": SYSTEM}], [], []
     for question in QUESTIONS:
@@ -127,3 +127,12 @@ def test_in_the_default_precision_a_reply_does_not_depend_on_its_neighbours():
     with thinker(SMALLEST["thinker"], precision=None, reply_tokens=32) as runtime:
         together = [result.text for result in run_together(runtime, callers)]
         assert together == [run(runtime, *script, **settings).text for script, settings in callers]
+
+
+def test_instructions_longer_than_the_usual_context_are_taken(tmp_path):
+    save_random(tmp_path, "llama", max_position_embeddings=8192)
+    with thinker(str(tmp_path), reply_tokens=4, sessions=2) as runtime:
+        result = run(runtime, "Hi", instructions="The menu has soup, fish and bread. " * 290, audio=False)
+        assert result.of(antiphon.ResponseEnd)[0].report.input_tokens > 2575
+        with pytest.raises(antiphon.ContextFull, match="context of 8192"):
+            runtime.open(instructions="Soup. " * 5000)

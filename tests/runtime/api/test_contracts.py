@@ -35,6 +35,7 @@ import antiphon
 from antiphon import Audio, Done, Heard, ResponseEnd, SpeechStarted, Text
 from antiphon.engine.process import keep_freed_memory
 from antiphon.engine.runner import Runner, _Step
+from antiphon.model_defs.base.notes import TurnDetection
 from antiphon.profiling.gpu_check.graph_check import rerun
 
 LONG = "This sentence is one of very many. " * 40
@@ -765,3 +766,30 @@ def test_an_output_that_cannot_be_read_ends_only_its_own_batch(piper, monkeypatc
                 run(piper, "Hello.")
         send(bystander, ["Hello.", None])
         assert_same(read(bystander), run(piper, "Hello."))
+
+
+def test_the_end_of_speech_is_reported_before_it_is_transcribed(cascade):
+    with held(cascade, "ear.encode") as reached:
+        session = cascade._backend.open(detection=TurnDetection(), live=True)
+        session.send(np.concatenate([sound(1), silence(1)]))
+        assert reached.wait(PATIENCE)
+        assert [session.receive(PATIENCE).speaking for _ in range(2)] == [True, False]
+        session._ask_to_close()
+
+
+def test_instructions_set_in_mid_call_share_their_pages_with_later_calls(cascade):
+    backend, steps = cascade._backend, []
+    revision = backend.model.revise(backend.settings(instructions="Know the wine list. " * 15, audio=False))
+    for _ in range(2):
+        with backend.open(audio=False) as session:
+            session.send("First")
+            session.commit()
+            read(session, ResponseEnd)
+            with watching(cascade) as waves:
+                session._put_note(revision)
+                wait_for(lambda: not session._core.input.characters)
+                wait_until_idle(cascade)
+            steps.append(len(waves))
+            send(session, ["Second", COMMIT])
+            assert read(session, ResponseEnd).events[-1].report.cached_tokens > 300
+    assert steps[0] > steps[1] == 0
