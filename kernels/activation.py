@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from antiphon.kernels.support import cpu_ops
 from antiphon.kernels.support.checking import checked
 from antiphon.kernels.support.triton_api import cdiv, jit, tl, use_triton
 from antiphon.kernels.support.tuning import tuned
@@ -12,7 +13,7 @@ from antiphon.kernels.support.tuning import tuned
 def swiglu(gate_up: Tensor) -> Tensor:
     """Computes silu(gate) * up, [N, F], from `gate_up` [N, 2F], which has the gate first."""
     if not use_triton(gate_up):
-        return swiglu_reference(gate_up)
+        return cpu_ops.swiglu(gate_up) if gate_up.dim() == 2 and cpu_ops.serves(gate_up) else swiglu_reference(gate_up)
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((rows, width))
     _swiglu[lambda s: (rows, cdiv(width, s["BLOCK"]))](gate_up.contiguous(), out, width)

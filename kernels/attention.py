@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from antiphon.kernels.pages import INT4, Pages, page_elements
-from antiphon.kernels.support import numpy_ops
+from antiphon.kernels.support import cpu_ops
 from antiphon.kernels.support.checking import checked
 from antiphon.kernels.support.overrides import recorder
 from antiphon.kernels.support.triton_api import cdiv, next_power_of_2, use_triton
@@ -79,7 +80,8 @@ def paged_attention(q: Tensor, pages: Pages, layout: PageLayout, *, causal: bool
         return counting.attention(q, pages, layout, window)
     backend = _backend(q, pages, layout)
     if backend == "torch":
-        return _by_row(q, pages, layout, causal, window, numpy=numpy_ops.serves(q, pages.keys))
+        served = pages.dim == pages.stored_dim and cpu_ops.serves(q := q.contiguous(), pages.keys, pages.values)
+        return (_on_cpu if served else _by_row)(q, pages, layout, causal, window)
     out, scale = q.new_empty(q.shape), pages.dim**-0.5
     most_keys = layout.table.shape[1] * pages.keys.shape[1]  # a bound that holds for every replay of a graph
     if backend == "flashinfer":
@@ -221,29 +223,41 @@ def _segment_buffers(q: Tensor, kv_heads: int, layout: PageLayout) -> dict[str, 
 def paged_attention_reference(
     q: Tensor, pages: Pages, layout: PageLayout, *, causal: bool = True, window: int = 0
 ) -> Tensor:
-    return _by_row(q, pages, layout, causal, window, numpy=False)
+    return _by_row(q, pages, layout, causal, window)
 
 
-def _by_row(q: Tensor, pages: Pages, layout: PageLayout, causal: bool, window: int, numpy: bool) -> Tensor:
-    (page_size, kv_heads), dim, scale = pages.keys.shape[1:3], pages.stored_dim, pages.dim**-0.5
-    most_keys = numpy_ops.ONE_THREAD * kv_heads // (q.shape[1] * dim) if numpy else 0
-    key = (page_size, causal, window, q.dtype)
-    if key not in layout._rows:
-        layout._rows[key] = _plan(layout, *key)
-    outs = []
-    for own, (places, mask) in zip(q.split_with_sizes(layout.counts), layout._rows[key], strict=True):
-        if own.shape[0] == 1 and mask.shape[1] <= most_keys:
-            outs.append(numpy_ops.attend_once(own, pages.keys, pages.values, places, mask, scale))
-            continue
-        k, v = (side.reshape(1, -1, kv_heads, dim).transpose(1, 2) for side in pages.select(places).widened(q.dtype))
-        if own.shape[0] == 1:  # the heads that share a KV head stand in as its queries, so K and V are read once
-            out = F.scaled_dot_product_attention(own.view(1, kv_heads, -1, dim), k, v, mask, scale=scale)
-            out = out.reshape(own.shape)
+def _on_cpu(q: Tensor, pages: Pages, layout: PageLayout, causal: bool, window: int) -> Tensor:
+    """Takes a compiled loop for each short row, and the reference for the others."""
+    queries, keys, values, table = map(cpu_ops.array, (q, pages.keys, pages.values, layout.table))
+    out, start = np.zeros(queries.shape, np.float32), 0
+    for row, (count, length) in enumerate(zip(layout.counts, cpu_ops.array(layout.lengths).tolist(), strict=True)):
+        own, start = slice(start, start + count), start + count
+        if count * length * queries.shape[1] <= cpu_ops.MOST_SCORES:
+            cpu_ops.loops().attend(queries[own], keys, values, table[row], length, causal, window, out[own])
         else:
-            out = F.scaled_dot_product_attention(own.transpose(0, 1)[None], k, v, mask, scale=scale, enable_gqa=True)
-            out = out[0].transpose(0, 1)
-        outs.append(out)
-    return pages.restore(outs[0].contiguous() if len(outs) == 1 else torch.cat(outs))
+            out[own] = _attend_row(q[own], pages, _rows(layout, pages, causal, window, q.dtype)[row]).numpy()
+    return cpu_ops.tensor(out)
+
+
+def _by_row(q: Tensor, pages: Pages, layout: PageLayout, causal: bool, window: int) -> Tensor:
+    rows = zip(q.split_with_sizes(layout.counts), _rows(layout, pages, causal, window, q.dtype), strict=True)
+    return pages.restore(torch.cat([_attend_row(own, pages, row) for own, row in rows]))
+
+
+def _attend_row(q: Tensor, pages: Pages, row: _Row) -> Tensor:
+    kv_heads, dim, scale = pages.keys.shape[2], pages.stored_dim, pages.dim**-0.5
+    k, v = (side.reshape(1, -1, kv_heads, dim).transpose(1, 2) for side in pages.select(row.pages).widened(q.dtype))
+    if len(q) == 1:  # the heads that share a KV head stand in as its queries, so K and V are read once
+        out = F.scaled_dot_product_attention(q.view(1, kv_heads, -1, dim), k, v, row.mask, scale=scale)
+        return out.reshape(q.shape)
+    out = F.scaled_dot_product_attention(q.transpose(0, 1)[None], k, v, row.mask, scale=scale, enable_gqa=True)
+    return out[0].transpose(0, 1)
+
+
+def _rows(layout: PageLayout, pages: Pages, causal: bool, window: int, dtype: torch.dtype) -> list[_Row]:
+    if (key := (pages.keys.shape[1], causal, window, dtype)) not in layout._rows:
+        layout._rows[key] = _plan(layout, *key)
+    return layout._rows[key]
 
 
 def _plan(layout: PageLayout, page_size: int, causal: bool, window: int, dtype: torch.dtype) -> list[_Row]:

@@ -275,8 +275,9 @@ def _survey_unit(
     tl.store(raw + 2, tl.max(tl.where(token == CHUNK_EOS, scores, -float("inf"))))
 
     if length_ptr is not None:
-        longer = tl.load(length_ptr + slot)
-        tl.store(logits + token, tl.where(scores > 0, scores / longer, scores * longer), token == TURN_EOS)
+        if tl.program_id(1) == TURN_EOS // (TILE * GROUP):
+            score, longer = tl.load(logits + TURN_EOS).to(tl.float32), tl.load(length_ptr + slot)
+            tl.store(logits + TURN_EOS, tl.where(score > 0, score / longer, score * longer))
         tl.debug_barrier()  # another thread may penalise that token next
     penalty = tl.load(settings_ptr + slot * 4 + 3)
     penalise_tile(logits, history_ptr + slot * HISTORY, penalty, VOCAB, TILE * GROUP, HISTORY, BLOCK_HISTORY, _DIVIDE)

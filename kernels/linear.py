@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from antiphon.kernels.fp8 import Fp8Rows, Operand, fp8_product, to_fp8, to_fp8_reference
+from antiphon.kernels.support import cpu_ops
 
 _ZERO = 128  # activations are unsigned bytes around this
 _WEIGHT_STEPS = 63  # x86 without VNNI adds two byte products in 16 bits, and 2 * 255 * 64 is the most that fits
@@ -26,10 +27,14 @@ class Linear:
         self.fp8 = fp8  # so the kernel before it should round its rows, which saves a launch
         self._bias = bias
         self._weight = None if int8 else to_fp8_reference(weight) if fp8 else weight
+        if weight.is_cpu:
+            cpu_ops.loops()  # now, and not in a session's first step
         if int8:
-            turn = _hadamard(math.gcd(weight.shape[1], _SPREAD))
-            self._turn = turn.numpy()
-            self._packed = _pack((weight.reshape(-1, len(turn)) @ turn).view(weight.shape))
+            size = math.gcd(weight.shape[1], _SPREAD)
+            self._stages = size.bit_length() - 1
+            rows, peaks = cpu_ops.loops().spread(weight.contiguous().numpy(), self._stages)
+            self._packed = _pack(torch.from_numpy(rows), torch.from_numpy(peaks) / size)
+            self._added = np.zeros(len(weight), np.float32) if bias is None else bias.contiguous().numpy()
             # `.op` leaves out a Python wrapper that searches the arguments on every call.
             self._product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default.op
 
@@ -39,18 +44,11 @@ class Linear:
         assert isinstance(x, Tensor)
         if self._weight is not None:
             return F.linear(x, self._weight, self._bias)
-        # fbgemm takes one scale for the whole batch, so each row is brought to that scale first. That is done in
-        # numpy, whose calls cost a fraction of torch's once the weights have been through the processor's caches.
-        rows = x.numpy()
-        blocks = rows.reshape(*rows.shape[:-1], -1, len(self._turn))
-        rows = (blocks @ self._turn).reshape(rows.shape)  # a product per row, so its rounding is its own
-        peaks = np.maximum.reduce(np.abs(rows), -1, keepdims=True, initial=1e-20)
-        rows /= peaks
-        y: Tensor = self._product(torch.from_numpy(rows), 1 / 127, _ZERO, self._packed)
-        rows = y.numpy()
-        rows *= peaks
-        if self._bias is not None:
-            rows += self._bias.numpy()
+        # fbgemm takes one scale for the whole batch, so each row is brought to that scale first.
+        loops, given = cpu_ops.loops(), np.ascontiguousarray(cpu_ops.array(x))
+        rows, peaks = loops.spread(given.reshape(-1, given.shape[-1]), self._stages)
+        y: Tensor = self._product(torch.from_numpy(rows.reshape(given.shape)), 1 / 127, _ZERO, self._packed)
+        loops.rescale(cpu_ops.array(y).reshape(len(rows), -1), peaks, self._added)
         return y
 
 
@@ -64,19 +62,12 @@ def int8_available() -> bool:
     return True
 
 
-@cache
-def _hadamard(size: int) -> Tensor:
-    """An orthonormal Hadamard matrix. `size` is a power of two."""
-    if size == 1:
-        return torch.ones(1, 1)
-    return torch.kron(torch.tensor([[1, 1], [1, -1]]) * 0.5**0.5, _hadamard(size // 2))
-
-
-def _pack(weight: Tensor) -> object:
-    scales = torch.maximum(weight.amax(1), -weight.amin(1)).clamp_min(1e-12) / _WEIGHT_STEPS
+def _pack(weight: Tensor, peaks: Tensor) -> object:
+    """Packs rows whose peaks are 1, and that stand for `peaks` times as much."""
+    scales = peaks.clamp_min(1e-12) / _WEIGHT_STEPS
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # quantized tensors are deprecated, and still the only way to reach fbgemm
         zeros = torch.zeros(len(weight), dtype=torch.int64)
-        steps = weight.div_(scales[:, None]).round_().to(torch.int8)
+        steps = weight.mul_(_WEIGHT_STEPS).round_().to(torch.int8)
         quantized = torch._make_per_channel_quantized_tensor(steps, scales.double(), zeros, 0)
         return torch.ops.quantized.linear_prepack(quantized, None)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels.fp8 import Operand, new_operand, store_row, to_fp8_reference
-from antiphon.kernels.support import numpy_ops
+from antiphon.kernels.support import cpu_ops
 from antiphon.kernels.support.checking import checked
 from antiphon.kernels.support.triton_api import jit, next_power_of_2, tl, use_triton
 from antiphon.kernels.support.tuning import row_warps, tuned
@@ -22,8 +22,8 @@ def rms_norm(
 ) -> tuple[Operand, Tensor]:
     """Returns (the norm of x + residual, x + residual), each [N, D]."""
     if not use_triton(x):
-        if not fp8 and numpy_ops.serves(x, weight):
-            return numpy_ops.rms_norm(x, weight, eps, residual)
+        if not fp8 and x.dim() == 2 and cpu_ops.serves(x, weight, x if residual is None else residual):
+            return cpu_ops.rms_norm(x, weight, eps, residual)
         return rms_norm_reference(x, weight, eps, residual, fp8)
     x = x.contiguous()
     rows, dim = x.shape

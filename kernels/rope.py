@@ -5,7 +5,7 @@ from torch import Tensor
 
 from antiphon.kernels.norm import normalise, normalised
 from antiphon.kernels.pages import INT4, Pages, narrow_heads, turn_heads, turn_size
-from antiphon.kernels.support import numpy_ops
+from antiphon.kernels.support import cpu_ops
 from antiphon.kernels.support.checking import CHECKED_PAGES, checked
 from antiphon.kernels.support.triton_api import cdiv, jit, next_power_of_2, tl, use_triton
 from antiphon.kernels.support.tuning import tuned
@@ -27,8 +27,9 @@ def rope_write(
         raise ValueError("each page must be contiguous")
     tokens, branches, stored = len(cells), len(qkv) // len(cells), pages.stored_dim
     if not use_triton(qkv):
-        if rotation and not norms and branches == 1 and stored == pages.dim and numpy_ops.serves(qkv, pages.keys):
-            return numpy_ops.rope_write(qkv, cells, pages.keys, pages.values, *rotation)
+        plain = not norms and branches == 1 and stored == pages.dim
+        if plain and cpu_ops.serves(qkv, pages.keys, pages.values, *rotation or ()):
+            return cpu_ops.rope_write(qkv, cells, pages.keys, pages.values, rotation)
         return rope_write_reference(qkv, cells, pages, rotation, norms)
     page_size, kv_heads = pages.keys.shape[1], pages.keys.shape[2] // branches
     heads = qkv.shape[1] // pages.dim - 2 * kv_heads

@@ -21,7 +21,8 @@ _HUM = regex.compile(r"m+|h+m+|u+[hm]+|o+h*|a+h+|e+r*[hm]*|ahem|ugh|huh|music|co
 _NOD = regex.compile(rf"{_HUM.pattern}|m+h+m+|yeah|yes|yep|yup|okay|ok|right|alright|sure|wow")
 _PROTEST = regex.compile("stop|no|not|wait|but|hold|hang|sorry|what|why|bye")
 _NEVER_LAST = regex.compile("an?|the|my|y?our|their|and|or|but|because|if|than|i'm|i'd|um|uh|er|let's")
-_SELDOM_LAST = regex.compile("of|to|for|with|from|at|on|in|by|about|is|are|was|i|we|like")  # except in a question
+_LAST_OF_QUESTIONS = regex.compile("of|to|for|with|from|at|i|we")
+_SELDOM_LAST = regex.compile("on|in|by|about|is|are|was|like")
 _LAST_DIGITS = regex.compile(rf"(?r)((?:{DIGIT.pattern}|\b(?:oh|double)\b)[ ,.-]*)+$")
 
 
@@ -30,6 +31,7 @@ class Ending(Enum):
 
     QUESTION = auto()
     UNFINISHED = auto()
+    DOUBTFUL = auto()  # "Turn it on" is finished, and "Book it on" is not
     UNCLEAR = auto()
 
 
@@ -61,7 +63,7 @@ def ending(text: str, language: str) -> Ending:
         return Ending.QUESTION
     digits = len(found.captures(1)) if (found := _LAST_DIGITS.search(text.lower())) else 0
     dictating = digits >= 3 or (digits and regex.search(r"(number|code) is\W+\w+\W*$", text.lower()))
-    leans = _SELDOM_LAST.fullmatch(last)
+    leans = _LAST_OF_QUESTIONS.fullmatch(last)
     if (dictating and digits not in WHOLE_NUMBERS) or leans or text.endswith((",", "-", "...", "\u2026")):
         return Ending.UNFINISHED
-    return Ending.UNCLEAR
+    return Ending.DOUBTFUL if _SELDOM_LAST.fullmatch(last) else Ending.UNCLEAR

@@ -116,10 +116,11 @@ class Utterance:
         kind = ending(draft.text, draft.language)
         if kind is Ending.QUESTION:
             return AFTER_QUESTION, "transcript"
-        number = any(map(str.isdigit, draft.text[-3:]))  # in the middle of which Smart Turn is often sure of an end
-        if not smart_turn or number:
-            return (AFTER_UNFINISHED, "transcript") if kind is Ending.UNFINISHED else (1, "pause")
+        if kind is Ending.UNFINISHED or (kind is Ending.DOUBTFUL and not smart_turn):
+            return AFTER_UNFINISHED, "transcript"
+        if not smart_turn or any(map(str.isdigit, draft.text[-3:])):  # in mid-number it is often sure of an end
+            return 1, "pause"
         finished = await smart_turn.finished(self._s, self._speech.speech(LONG_DRAFT_PAUSE))
-        if kind is Ending.UNFINISHED:  # as "Turn it on" looks, and is not
-            return (1, "smart_turn") if finished >= SURELY_FINISHED else (AFTER_UNFINISHED, "transcript")
+        if kind is Ending.DOUBTFUL:
+            return 1 if finished >= SURELY_FINISHED else AFTER_UNFINISHED, "smart_turn"
         return AFTER_FINISHED if finished >= FINISHED else AFTER_DOUBTFUL, "smart_turn"

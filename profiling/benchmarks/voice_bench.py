@@ -126,10 +126,13 @@ def _timed(session: Session, request: Samples | str) -> Timing:
 class _Worker(ProcessPoolExecutor):
     def __init__(self, side: str, device: torch.device, thinker: LlamaServer | None = None) -> None:
         super().__init__(1, multiprocessing.get_context("spawn"))
+        self._remembers = bool(thinker)
         log.info("loading %s", side)
         self.submit(_load, side, device, thinker).result()
 
     def __call__(self, method: str, *arguments: Any) -> Any:
+        if self._remembers:
+            self.submit(_call, "forget").result()
         time.sleep(REST_SECONDS)
         return self.submit(_call, method, *arguments).result()
 
@@ -193,6 +196,7 @@ def run(device: torch.device, rounds: int = 3, turns: int = 100) -> list[Row]:
         {"figure": "growth after half the turns, MB", "ours": growth, "target": FLAT_MB, "met": growth < FLAT_MB},
         *({"turn": turn, "resident_mb": resident[turn - 1]} for turn in (1, turns // 4, turns // 2, turns)),
         {"work": "8 callers, seconds of speech", "ours": audio[0], "peer batched": audio[1], "peer threaded": audio[2]},
+        {"llama.cpp was built for": thinker.features},
         *profiles,
     ]
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from itertools import count
 
 import ctranslate2
 import httpx
@@ -34,7 +35,7 @@ from antiphon.model_defs.piper.catalog import DEFAULT_VOICE, HUB_VOICES, hub_pat
 from antiphon.model_defs.text.phrases import Phraser
 from antiphon.model_defs.text.tokenizer import load_tokenizer
 from antiphon.profiling.microphone import Microphone
-from antiphon.profiling.peers.llama_cpp import LlamaServer, cached
+from antiphon.profiling.peers.llama_cpp import SLOTS, LlamaServer, cached
 from antiphon.profiling.tables import Timing
 from antiphon.scheduler.events import Samples
 
@@ -48,12 +49,18 @@ class Peer:
         self._ear = ctranslate2.models.Whisper(str(ear), device, compute_type="int8", intra_threads=threads)
         self._mel, self._words = FeatureExtractor(), load_tokenizer(Checkpoint(PARTS["ear"]))
         self._thinker = psutil.Process(thinker.pid)
+        self._used = set(range(SLOTS))
         self._http = httpx.Client(base_url=thinker.url, timeout=600, trust_env=False)
         files = [Checkpoint(HUB_VOICES).file(hub_path(DEFAULT_VOICE) + suffix) for suffix in ("", ".json")]
         self._voice = PiperVoice.load(files[0], files[1])
         alone = onnxruntime.SessionOptions()
         alone.intra_op_num_threads = 1
         self._vad = onnxruntime.InferenceSession(packaged_file().with_name("silero_vad_16k_op15.onnx"), alone)
+
+    def forget(self) -> None:
+        """Leaves only the system prompt in llama.cpp's slots, as it would remember a question from an earlier round."""
+        while self._used:
+            self._http.post("/v1/chat/completions", json=_request("?", self._used.pop()) | {"max_tokens": 1})
 
     def answer(self, question: Samples, wanted: Callable[[], bool] = lambda: True) -> Timing:
         """Answers as far as the first phrase, unless that is no longer `wanted`."""
@@ -95,11 +102,11 @@ class Peer:
     def call_early(self, question: Samples) -> Timing:
         return self.call(question, early=True)
 
-    def answer_all(self, questions: list[Samples]) -> Timing:
+    def answer_all(self, questions: list[Samples], first_slot: int = 0) -> Timing:
         """Answers all the questions one stage at a time, with Whisper and the thinker each on one batch."""
         started = time.perf_counter()
         with ThreadPoolExecutor(len(questions)) as pool:
-            replies = list(pool.map(lambda words: "".join(self._reply(words)), self._hear(questions)))
+            replies = list(pool.map("".join, map(self._reply, self._hear(questions), count(first_slot))))
         audio = sum(self.say(reply).audio_seconds for reply in replies)
         return Timing(math.nan, time.perf_counter() - started, audio)
 
@@ -107,7 +114,8 @@ class Peer:
         """Answers with a thread for each caller, as a simple server does."""
         started = time.perf_counter()
         with ThreadPoolExecutor(len(questions)) as pool:
-            audio = sum(timing.audio_seconds for timing in pool.map(self.answer_all, ([q] for q in questions)))
+            timings = pool.map(self.answer_all, ([question] for question in questions), range(len(questions)))
+            audio = sum(timing.audio_seconds for timing in timings)
         return Timing(math.nan, time.perf_counter() - started, audio)
 
     def say(self, text: str) -> Timing:
@@ -129,10 +137,14 @@ class Peer:
         )
         return [self._words.decode(result.sequences_ids[0]).strip() for result in results]
 
-    def _reply(self, words: str) -> Generator[str, None, None]:
-        messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": words}]
-        body = {"messages": messages, "stream": True, "temperature": 0, "max_tokens": REPLY_TOKENS}
-        with self._http.stream("POST", "/v1/chat/completions", json=body) as reply:
+    def _reply(self, words: str, slot: int = 0) -> Generator[str, None, None]:
+        self._used.add(slot)
+        with self._http.stream("POST", "/v1/chat/completions", json=_request(words, slot)) as reply:
             for line in reply.raise_for_status().iter_lines():
                 if line.startswith("data: {"):
                     yield json.loads(line[5:])["choices"][0]["delta"].get("content") or ""
+
+
+def _request(words: str, slot: int) -> dict[str, object]:
+    messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": words}]
+    return {"messages": messages, "stream": True, "temperature": 0, "max_tokens": REPLY_TOKENS, "id_slot": slot}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -26,6 +27,7 @@ SLOT_TOKENS = 1024
 class LlamaServer(NamedTuple):
     url: str
     pid: int
+    features: str  # of the CPU, that it was compiled to use
 
 
 @contextmanager
@@ -37,15 +39,22 @@ def llama_server(source: str, threads: int) -> Iterator[LlamaServer]:
         port = free.getsockname()[1]
     model = cached(source, "q8_0.gguf", lambda path: _convert(Checkpoint(source), path))
     flags = {"-m": model, "--host": "127.0.0.1", "--port": port, "-t": threads, "-np": SLOTS, "-c": SLOTS * SLOT_TOKENS}
-    command = [program, "--jinja", "--offline", *(str(each) for flag in flags.items() for each in flag)]
-    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+    command = [
+        program,
+        "--jinja",
+        "--offline",
+        "--cache-ram",
+        "0",
+        *(str(each) for flag in flags.items() for each in flag),
+    ]
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             while not _ready(url := f"http://127.0.0.1:{port}"):
                 if process.poll() is not None:
-                    log.seek(0)
-                    raise RuntimeError(f"llama-server has stopped: {log.read().decode(errors='replace')[-2000:]}")
+                    raise RuntimeError(f"llama-server has stopped: {Path(log.name).read_text(errors='replace')}")
                 time.sleep(0.1)
-            yield LlamaServer(url, process.pid)
+            features = re.findall(r"\| (\w+) = 1|CPU : (\w+) = 1", Path(log.name).read_text(errors="replace"))
+            yield LlamaServer(url, process.pid, " ".join(map("".join, features)))
         finally:
             process.kill()
 

@@ -12,6 +12,7 @@ import torch
 
 CGROUP = Path("/sys/fs/cgroup")
 SAMPLE_SECONDS = 0.2  # the least time between two looks at the machine's load
+STALE_SECONDS = 1.0  # a mean over longer than this, as after a rest, says little about the present
 TAKEN_SHARE = 0.35  # of a core, from which another process is taken to need it
 
 
@@ -35,8 +36,10 @@ class ThreadGovernor:
         """Sets the calling thread's number of threads. Call it before each batch."""
         wanted, last = self.threads or self.most, self._last
         if last and time.monotonic() - last[0] >= SAMPLE_SECONDS and (now := self._sample()):
-            others = max(0.0, now[1] - last[1]) / (now[0] - last[0])
-            wanted, self._last = max(1, min(self.most, math.floor(len(self._cores) - others + TAKEN_SHARE))), now
+            self._last, seconds = now, now[0] - last[0]
+            if seconds <= STALE_SECONDS:
+                free = len(self._cores) - max(0.0, now[1] - last[1]) / seconds
+                wanted = max(1, min(self.most, math.floor(free + TAKEN_SHARE)))
         if wanted != torch.get_num_threads():
             torch.set_num_threads(wanted)
             # That also became the default of threads that have yet to use torch. Any other thread can put it back.

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 import transformers
-from harness import load, read, run, run_together, sound
+from harness import COMMIT, load, read, run, run_together, send, sound
 from real import SMALLEST
 
 import antiphon
@@ -29,6 +29,7 @@ BOOK = {
     },
 }
 LAMP = {"name": "lamp", "parameters": {"properties": {"on": {"type": "boolean"}}, "required": ["on"]}}
+QUESTIONS = ["No, wait.", "What time do you close?", "Do you have fish?", "Can I pay by card?", "Thank you."]
 HOURS = {"name": "hours"}
 TALK = [
     Message("system", "Be brief."),
@@ -178,3 +179,12 @@ def test_speed_shortens_the_same_words(tiny):
     usual, fast = (run(tiny, "Hello", speed=speed) for speed in (1, 2))
     assert usual.text == fast.text
     assert len(fast.audio) < 0.8 * len(usual.audio)
+
+
+def test_a_reply_that_was_cut_short_is_not_imitated(small):
+    with small._backend.open(seed=0, audio=False) as session:
+        for role, text in [("user", "My soup is cold."), ("assistant", "I'll get the manager")]:
+            session._put_note(AddItem("k", role, text))
+        send(session, [piece for ask in QUESTIONS for piece in (ask, COMMIT)])
+        answers = [read(session, antiphon.ResponseEnd).text for _ in QUESTIONS]
+    assert not [answer for answer in answers if "manager" in answer], answers

@@ -140,8 +140,8 @@ def test_a_pause_in_mid_sentence_or_mid_number_does_not_end_the_turn(either, sha
         ("My number is six five zero,", "two two two,", "nine nine three four."),
     ],
 )
-def test_so_it_is_with_other_words(plain, parts):
-    assert len(turns(plain, *(sound for part in parts for sound in (silence(0.9), spoken(part))))) == 1
+def test_so_it_is_with_other_words(either, parts):
+    assert len(turns(either, *(sound for part in parts for sound in (silence(0.9), spoken(part))))) == 1
 
 
 def test_a_finished_question_ends_the_turn_sooner_than_the_usual_pause(either):
@@ -188,6 +188,8 @@ def test_speech_that_a_pause_split_is_joined(plain, llm):
         ("My code is 4.", Ending.UNFINISHED),
         ("four one five five five five", Ending.UNFINISHED),
         ("A table for 4.", Ending.UNCLEAR),
+        ("Turn it on.", Ending.DOUBTFUL),
+        ("What is that for?", Ending.QUESTION),
         ("Well,", Ending.UNFINISHED),
         ("", Ending.UNCLEAR),
     ],

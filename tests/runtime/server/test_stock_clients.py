@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +10,11 @@ from pathlib import Path
 import jiwer
 import numpy as np
 import pytest
+import soundfile
 import soxr
-from real import recognise, wer, words
+from chat_server import call, chat_server
+from harness import silence
+from real import SMART_TURN, recognise, recording, spoken, wer, words
 from serving import serving
 
 import antiphon
@@ -26,8 +30,7 @@ TEXT = "The morning train was late again.\nSo we walked along the river.\nIt was
 
 @pytest.fixture(scope="module")
 def server():
-    """On one thread: torch's threads wait for each other, and fall behind when the client takes one of their cores."""
-    with serving("--model", "cascade", env={"OMP_NUM_THREADS": "1"}) as server:
+    with serving("--model", "cascade") as server:
         yield server
 
 
@@ -35,7 +38,7 @@ def server():
 def lines():
     """The caller's two lines as PCM, in a voice that is not the server's."""
 
-    def spoken(runtime, text):
+    def as_pcm(runtime, text):
         with runtime.open(text=text, voice="en_US-john-medium", seed=0) as session:
             session.send(None)
             chunks = [event for event in session if isinstance(event, antiphon.Audio)]
@@ -43,7 +46,7 @@ def lines():
         return (32767 * samples.clip(-1, 1)).astype("<i2").tobytes()
 
     with antiphon.Runtime("piper") as runtime:
-        return {"request.pcm": spoken(runtime, REQUEST), "interruption.pcm": spoken(runtime, INTERRUPTION)}
+        return {"request.pcm": as_pcm(runtime, REQUEST), "interruption.pcm": as_pcm(runtime, INTERRUPTION)}
 
 
 def drive(driver, scenario, server, folder, *arguments):
@@ -93,3 +96,50 @@ def test_a_client_holds_a_spoken_turn_and_an_interruption(driver, server, lines,
 def test_a_client_fetches_speech(driver, scenario, server, tmp_path):
     drive(driver, scenario, server, tmp_path, TEXT)
     assert wer([TEXT], [played(tmp_path, 0)]) < 20
+
+
+def host(body):
+    """A scripted thinker, which knows the booking only from what the ear has heard."""
+    last, said = body["messages"][-1], [m["content"].lower() for m in body["messages"] if m["role"] == "user"]
+    if last["role"] == "tool":
+        return f"You are booked. We will call you on {json.loads(last['content'])['phone']}."
+    if len(said) < 4:
+        return [
+            "Good evening. How can I help?",
+            "Certainly, we have a table by the window that night. What is your phone number, please?",
+            "Thank you. Before I book it, let me tell you about our menu. " + "We have soup, fish and bread. " * 5,
+        ][len(said) - 1]
+    people = 6 if re.search(r"\b(six|6) people", said[1]) else 0
+    day = re.findall(r"\w+day", " ".join(said))[-1]
+    return call("book_table", people=people, day=day, phone=re.sub(r"\D", "", said[2]))
+
+
+def test_the_agents_sdk_takes_a_booking_over_a_telephone_line(shared, tmp_path):
+    line = {"samplerate": 8000, "format": "RAW", "subtype": "ULAW"}
+
+    def paused(*parts):
+        return np.concatenate([sound for part in parts for sound in (spoken(part), silence(0.9))])
+
+    script = [
+        (paused("I would like to book a table for", "six people on Friday."), 1, False),
+        (recording(shared / "field" / "mm-hm.wav"), 2, True),
+        (paused("My number is three one two,", "six four eight,", "nine zero seven five."), 2, False),
+        (spoken("Actually, please make that Saturday."), 3, True),
+        (silence(0.1), 4, False),
+    ]
+    for number, (samples, _, _) in enumerate(script):
+        soundfile.write(tmp_path / str(number), soxr.resample(samples, 16_000, 8000), **line)
+    (tmp_path / "lines.json").write_text(json.dumps([[str(n), *when] for n, (_, *when) in enumerate(script)]))
+    with chat_server() as llm, serving("--weights", f"thinker={llm.url},turn={SMART_TURN}") as server:
+        llm.reply = host
+        report = drive("agents_sdk", "book", server, tmp_path)
+
+    booking = {"people": 6, "day": "saturday", "phone": "3126489075"}
+    assert [reply["text"] for reply in report["replies"]] == [2, booking]  # only the menu was interrupted
+    assert len(report["heard"]) == 3
+    assert "bread" not in llm.chat[5][1]  # the agent remembers only what was heard
+    answers = [recognise(*soundfile.read(tmp_path / f"answer-{n}.ulaw", channels=1, **line)) for n in range(4)]
+    assert jiwer.cer("good evening how can i help", answers[0]) < 0.2
+    assert jiwer.cer("phone number please", answers[1][-19:]) < 0.3
+    number = "you are booked we will call you on three one two six four eight nine zero seven five"
+    assert jiwer.cer(number, answers[3]) < 0.2

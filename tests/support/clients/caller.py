@@ -30,7 +30,7 @@ class Caller:
         self.heard = []
         self.replies = []
         self.errors = []
-        self._folder = folder
+        self.folder = folder
         self._played = defaultdict(bytearray)
         self._unspoken = bytearray()
         self._quiet_at = 0.0
@@ -61,9 +61,9 @@ class Caller:
     async def converse(self):
         """Hears the greeting out, asks for something long, talks over the answer, and hears the next one out."""
         await self._until(lambda: self.replies)
-        self._unspoken += (self._folder / "request.pcm").read_bytes()
+        self._unspoken += (self.folder / "request.pcm").read_bytes()
         await self._until(lambda: len(self._played[1]) > PATIENCE_SECONDS * BYTES_A_SECOND or len(self.replies) > 1)
-        self._unspoken += (self._folder / "interruption.pcm").read_bytes()
+        self._unspoken += (self.folder / "interruption.pcm").read_bytes()
         await self._until(lambda: self.replies[-1]["after_turns"] > 1)
 
     async def _until(self, condition):
@@ -72,9 +72,9 @@ class Caller:
 
     def save(self):
         report = {"heard": self.heard, "replies": self.replies, "errors": self.errors}
-        (self._folder / "report.json").write_text(json.dumps(report))
+        (self.folder / "report.json").write_text(json.dumps(report))
         for turns, pcm in self._played.items():
-            (self._folder / f"played-{turns}.pcm").write_bytes(pcm)
+            (self.folder / f"played-{turns}.pcm").write_bytes(pcm)
         print(report)
 
 
