@@ -50,7 +50,8 @@ class Peer:
         self._mel, self._words = FeatureExtractor(), load_tokenizer(Checkpoint(PARTS["ear"]))
         self._thinker = psutil.Process(thinker.pid)
         self._used = set(range(SLOTS))
-        self._http = httpx.Client(base_url=thinker.url, timeout=600, trust_env=False)
+        fresh = httpx.Limits(max_keepalive_connections=0)  # the server may close an old connection as it is reused
+        self._http = httpx.Client(base_url=thinker.url, timeout=600, trust_env=False, limits=fresh)
         files = [Checkpoint(HUB_VOICES).file(hub_path(DEFAULT_VOICE) + suffix) for suffix in ("", ".json")]
         self._voice = PiperVoice.load(files[0], files[1])
         alone = onnxruntime.SessionOptions()
