@@ -11,13 +11,14 @@ from tokenizers.decoders import DecodeStream
 from antiphon.model_defs.cascade.grammar import CallGrammar
 from antiphon.model_defs.cascade.settings import CascadeSettings
 from antiphon.model_defs.cascade.thinker import Thinker
-from antiphon.model_defs.cascade.writing import CALL_OPENERS, Brief, Deliver, SpeechFilter, Writing, next_turn
+from antiphon.model_defs.cascade.writing import Brief, Deliver, SpeechFilter, Writing, next_turn
 from antiphon.model_defs.text.chat_format import Message, shared_length
 from antiphon.scheduler.errors import AtCapacity, ContextFull
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.session import SessionCore
 
 TOKEN_CHARACTERS = 8  # about twice the mean of English
+MOST_CUTS = 8  # each costs a new prompt, on the engine's thread
 LEAST_TURN_TOKENS = 32  # what the instructions must leave free
 TALK_SHARE = 0.75  # of the usual context. Long instructions lengthen the context, to leave this much for talk
 CALL_TOKENS_PER_SECOND = 12  # both sides talking fast, with the template's tokens
@@ -66,14 +67,14 @@ class Chat:
         self._cached: list[int] = []
         before_name = thinker.format.calls.before_name
         mark = before_name.partition("{")[0].removesuffix("[").strip()
-        self._openers = [*CALL_OPENERS, *([mark] if mark else [])]
+        self._own_openers = [mark] if mark else []
 
     async def follow(self, brief: Brief) -> None:
         """Takes a brief, and starts the pages from its opening, which sessions with the same one share."""
         assert isinstance(brief, LocalBrief)
         self._brief, self._settings = brief, np.array(brief.sampling, np.float32)
         self._cap = min(self._thinker.reply_tokens, (brief.context_tokens - brief.frame_tokens) // 2)
-        self._room = brief.context_tokens - self._cap
+        self._openers = [*brief.call_openers, *self._own_openers]
         try:
             self._pages.reserve(brief.context_tokens)
         except AtCapacity:  # each reply tries again, and fails with that cause
@@ -85,7 +86,6 @@ class Chat:
             self._cached = list(opening)
 
     async def write(self, writing: Writing, deliver: Deliver) -> Reason:
-        self._pages.reserve(self._brief.context_tokens)
         prompt, report = self._prompt(writing), writing.report
         report.input_tokens, report.cached_tokens = len(prompt), shared_length(self._cached, prompt[:-1])
         said: str | Reason = "" if self._brief.must_call else await self._write_text(prompt, writing, deliver)
@@ -164,28 +164,28 @@ class Chat:
 
     def _prompt(self, writing: Writing) -> list[int]:
         """The tokens to answer. If the context is full, most of the history goes at once: what stays is fed again."""
-        brief, chat, most = self._brief, self._thinker.format, TOKEN_CHARACTERS * self._room
-        system = brief.system(writing.instructions)
-        messages = [message._replace(content=message.content[-most:]) for message in writing.messages]
+        brief, chat = self._brief, self._thinker.format
+        added = len(chat.plain(writing.instructions))  # system items lengthen the context, as instructions do
+        context = min(self._thinker.context_tokens, brief.context_tokens + added)
+        self._pages.reserve(context)
+        room, frame, system = context - self._cap, brief.frame_tokens + added, brief.system(writing.instructions)
+        messages = [each._replace(content=each.content[-TOKEN_CHARACTERS * room :]) for each in writing.messages]
 
         def encode() -> list[int]:
             return chat.encode([*system, *messages[writing.dropped :]], brief.tools)
 
-        if len(tokens := encode()) <= self._room:
+        if len(tokens := encode()) <= room:
             return tokens
-        refill = brief.frame_tokens + (self._room - brief.frame_tokens) // 4
+        refill = frame + (room - frame) // 4
         while len(tokens) > refill and (start := next_turn(messages, writing.dropped)) > writing.dropped:
             writing.dropped, tokens = start, encode()
-        while len(tokens) > self._room:  # the last turn alone is too long, so its longest message loses its start
-            longest = max(
-                range(writing.dropped, len(messages)), key=lambda index: len(messages[index].content), default=0
-            )
-            if not messages or not (content := messages[longest].content):
-                raise ContextFull(
-                    f"the last turn does not fit a context of {brief.context_tokens} (limit: context_tokens)"
-                )
-            messages[longest] = messages[longest]._replace(
-                content=chat.without_first(content, len(tokens) - self._room)
-            )
+        for _ in range(MOST_CUTS):  # the last turn alone is too long, so its longest messages lose their starts
+            if len(tokens) <= room or not (turn := range(writing.dropped, len(messages))):
+                break
+            longest = max(turn, key=lambda index: len(messages[index].content))
+            shorter = chat.without_first(messages[longest].content, len(tokens) - room)
+            messages[longest] = messages[longest]._replace(content=shorter)
             tokens = encode()
+        if len(tokens) > room:
+            raise ContextFull(f"the last turn does not fit a context of {context} (limit: context_tokens)")
         return tokens

@@ -14,7 +14,7 @@ from typing import Any
 
 from antiphon.model_defs.cascade.settings import CascadeOptions
 from antiphon.model_defs.cascade.thinker import MOST_CONTEXT_TOKENS, REPLY_TOKENS
-from antiphon.model_defs.cascade.writing import CALL_OPENERS, Brief, Deliver, SpeechFilter, Writing, next_turn
+from antiphon.model_defs.cascade.writing import Brief, Deliver, SpeechFilter, Writing, next_turn
 from antiphon.scheduler.errors import InvalidInput, ModelError
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.limits import Limits
@@ -111,7 +111,7 @@ class RemoteChat:
         self._brief = brief
 
     async def write(self, writing: Writing, deliver: Deliver) -> Reason:
-        s, chunks, reply, speech = self._s, deque[Json](), _Reply(writing), SpeechFilter(CALL_OPENERS)
+        s, chunks, reply, speech = self._s, deque[Json](), _Reply(writing), SpeechFilter(self._brief.call_openers)
 
         def take(chunk: Json) -> None:
             chunks.append(chunk)
@@ -164,6 +164,9 @@ class RemoteChat:
         if characters() > most:  # half goes at once, so that the server's cache of the rest lasts a while
             while characters() > most // 2 and (start := next_turn(messages, writing.dropped)) > writing.dropped:
                 writing.dropped = start
+        if characters() > most:  # the last turn alone is too long, so its messages lose their starts
+            share = max(1, most // len(messages[writing.dropped :]))
+            messages = [message._replace(content=message.content[-share:]) for message in messages]
         body: Json = {
             "messages": [
                 each.as_json() for each in (*brief.system(writing.instructions), *messages[writing.dropped :])

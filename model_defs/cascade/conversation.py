@@ -97,8 +97,9 @@ class Conversation:
         assert turn.request
         reply = Item(reply_key(next(self._responses)), "assistant", "", request=turn.request)
         if aside:
-            history = history.copy()
-            history.items = history.items if aside.items is None else list(map(Item.of, aside.items))
+            history = history.copy(keep=aside.items is None)
+            for item in aside.items or ():
+                history.add(Item.of(item))
         messages, early, self._early = history.messages(), self._early, None
         if early and (aside or early.writing.messages != messages or early.error or turn.request.cancelled):
             early.stop()
@@ -133,7 +134,8 @@ class Conversation:
             report.transcript, report.first_token, report.first_audio = map(turn.since_input, times)
         turn.request.error = answer.error
         for name, arguments in answer.writing.calls:
-            call_id = f"call_{next(self._calls)}"
+            used = {item.call_id for item in self._history.items}  # a client may have replayed an earlier session's
+            call_id = next(fresh for number in self._calls if (fresh := f"call_{number}") not in used)
             await s.emit(ToolCall(call_id, name, json.loads(arguments)))
             history.add(Item(call_key(call_id), "call", arguments, call_id, name))
         return reason

@@ -10,6 +10,7 @@ from antiphon.scheduler.inputs import Request
 from antiphon.scheduler.session import SessionCore
 
 ITEM_CHARACTERS = 64  # what an item counts for beyond its text, so that empty ones are bounded too
+KEPT_ITEMS = 4  # the latest, whatever their length
 NO_RESULT = "There is no result yet."  # chat APIs refuse a call that has none
 
 
@@ -38,18 +39,19 @@ class History:
         self.items = list(items)
         self._s, self._most = s, most_characters
 
-    def copy(self) -> "History":
-        return History(self._s, self._most, self.items)
+    def copy(self, keep: bool = True) -> "History":
+        """Another history with the same bounds, and if `keep`, the same items."""
+        return History(self._s, self._most, self.items if keep else ())
 
     def add(self, item: Item, after: str | None = None) -> None:
         """Puts an item after the one with that key, or first for "". With no such item, it goes last."""
         item.text = item.text if item.role == "call" else item.text[-self._most :]
         keys = ["", *(each.key for each in self.items)]
         self.items.insert(keys.index(after) if after in keys else len(self.items), item)
-        excess = sum(ITEM_CHARACTERS + len(each.text) for each in self.items) - 2 * self._most
-        trimming = excess > 0
-        while len(self.items) > 1 and (excess > 0 or (trimming and self.items[0].role == "assistant")):
-            excess -= ITEM_CHARACTERS + len(self.items.pop(0).text)
+        self._trim([each for each in self.items if each.role == "system"][:-1], system=True)
+        asked = next((each for each in reversed(self.items) if each.role == "user"), None)
+        old = [each for each in self.items[:-KEPT_ITEMS] if each.role != "system" and each is not asked]
+        self._trim(old, system=False)
 
     def delete(self, key: str) -> None:
         """Removes an item. A reply leaves a gap, so that the user's turns on its two sides stay apart."""
@@ -72,6 +74,16 @@ class History:
     def messages(self) -> list[Message]:
         """The other items, as a chat. A reply has only the words that were heard, and a result follows its call."""
         return [message for message, _ in self._messages()]
+
+    def _trim(self, old: list[Item], system: bool) -> None:
+        """Removes the first of `old` until the items of that kind are within bounds, and a reply to what has gone."""
+        sizes = (ITEM_CHARACTERS + len(item.text) for item in self.items if (item.role == "system") == system)
+        excess = sum(sizes) - 2 * self._most
+        for number, item in enumerate(old):
+            if excess <= 0 and not (number and item.role == "assistant"):
+                return
+            excess -= ITEM_CHARACTERS + len(item.text)
+            self.items.remove(item)
 
     def _messages(self) -> list[tuple[Message, Item]]:
         """Each message, with its first item."""

@@ -17,7 +17,7 @@ WHOLE_NUMBERS = 10, 16  # digits: a phone number, and a card's
 # Unprimed, Whisper hears a nod as some short word or other.
 _FIRST_WORDS = "Mm Mhm Hmm Mmm mm Uh Um Oh Ah Yeah yeah Yes Yep Okay OK Right right"
 NODS = Hint("Mm-hm. Yeah. Uh-huh. Okay. Mm-hmm.", tuple(_FIRST_WORDS.split()))
-_HUM = regex.compile(r"m+|h+m+|u+[hm]+|o+h*|a+h+|e+r*[hm]*|ahem|ugh|huh|music|cough(s|ing)?")
+_HUM = regex.compile(r"mm+|h+m+|u+[hm]+|o[oh]+|a+h+|e+[rhm]+|ahem|ugh|huh|music|cough(s|ing)?")
 _NOD = regex.compile(rf"{_HUM.pattern}|m+h+m+|yeah|yes|yep|yup|okay|ok|right|alright|sure|wow")
 _PROTEST = regex.compile("stop|no|not|wait|but|hold|hang|sorry|what|why|bye")
 _NEVER_LAST = regex.compile("an?|the|my|y?our|their|and|or|but|because|if|than|i'm|i'd|um|uh|er|let's")

@@ -12,7 +12,6 @@ from antiphon.model_defs.text.tool_list import parse_tools
 from antiphon.scheduler.errors import InvalidInput
 from antiphon.scheduler.events import Reason, TurnReport
 
-CALL_OPENERS = "<tool_call>", '{"name"'  # with which models begin a call, whatever they were shown
 _THINK, _END_THINK = "<think>", "</think>"
 
 Deliver = Callable[[str], Awaitable[None]]
@@ -47,6 +46,11 @@ class Brief:
             )
         allowed, must_call = [] if choice == "none" else names, choice not in ("auto", "none")
         return cls(settings.instructions.strip(), tools, allowed, must_call, Sampling.of(settings))
+
+    @property
+    def call_openers(self) -> list[str]:
+        """How models begin a call, whatever they were shown. With no tools, JSON is only an answer."""
+        return ["<tool_call>", *(['{"name"'] if self.tools else [])]
 
     def system(self, more: str = "") -> list[Message]:
         """The system message, with `more` instructions after the session's, if there is anything to say."""

@@ -18,6 +18,7 @@ SURE_OF_LANGUAGE = 0.7  # it takes this probability to change language, and spee
 BRIEF_SECONDS = 1.8  # with its margins, a word or two
 NUMBER_DIGITS = 5  # a transcript with this many is heard again in the whole window, where digits are far more exact
 DIGITS_PER_SECOND = 5  # nobody dictates faster
+LOOP_WORDS = 8  # people say "no, no, no", and go on
 LEAST_PIECE_SECONDS = 0.5  # of speech that is cut at its pauses because it loops
 DIGIT = regex.compile(r"\d|\b(?i:zero|one|two|three|four|five|six|seven|eight|nine)\b")
 
@@ -80,7 +81,7 @@ class Transcripts:
 
     async def _decode(self, samples: Samples, language: str) -> Decoded:
         def repeats(tokens: list[int]) -> bool:
-            return _said_once(text := self._text(tokens), least_copies=3) != text
+            return _said_once(text := self._text(tokens), looping=True) != text
 
         return await self._ear.decode(self._s, samples, language, self._ear.cap(samples), enough=repeats)
 
@@ -116,13 +117,17 @@ def _has_repeated_digits(text: str) -> bool:
     return bool(regex.search(r"(\d{1,4})\1{2,}(?<=\d{8})", regex.sub(r"[ .-]|, ", "", text)))
 
 
-def _said_once(text: str, least_copies: int = 2) -> str:
-    """The text's first part, if all the rest repeats that part's words. The last copy may be unfinished."""
+def _said_once(text: str, looping: bool = False) -> str:
+    """The text's first part, if all the rest repeats that part's words.
+
+    With `looping`, only if it does so more often than people do. The last copy may be unfinished from the third on.
+    """
     found = list(regex.finditer(r"\w+", text))
     words = [word[0].lower() for word in found]
-    for size in range(1, len(words)):
-        enough = len(words) >= (least_copies - 1) * size + min(size, 2)
-        if enough and words[size:-1] == words[: -size - 1] and words[-size - 1].startswith(words[-1]):
+    for size in range(1, len(words) // 2 + 1):
+        enough = len(words) >= max(2 * size + 2, LOOP_WORDS) or not looping
+        last = words[-1] == words[-size - 1] or (len(words) > 2 * size and words[-size - 1].startswith(words[-1]))
+        if enough and last and words[size:-1] == words[: -size - 1]:
             return text[: found[size].start()].strip()
     return text
 

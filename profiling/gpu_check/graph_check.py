@@ -24,6 +24,7 @@ from antiphon.scheduler.session import Kind
 
 CALLERS = 5  # not a bucket's size, so that padding rows are used
 SETTINGS: dict[str, Any] = {"temperature": 1.0, "text": "Hello"}
+TOOL_CALL: dict[str, Any] = {"seed": 0, "instructions": "", "tools": [{"name": "clock"}], "tool_choice": "required"}
 TOLERANCE = 1e-3  # of the largest value
 
 
@@ -79,7 +80,12 @@ def run(device: torch.device, model: str, weights: str, kv_cache: str | None = N
         engine.runner, engine.scheduler.lookahead = twice, True
         settings = {name: value for name, value in SETTINGS.items() if backend.model.takes(name)}
         sessions = [backend.open(seed=seed, **settings) for seed in range(CALLERS)]
+        if backend.model.takes("tool_choice"):
+            sessions[-1].close()
+            sessions[-1] = backend.open(**settings, **TOOL_CALL)
         for seed, session in enumerate(sessions):
+            if backend.model.picture_format:
+                session.show(np.random.default_rng(seed).integers(0, 256, (48, 64, 3), np.uint8))
             if backend.model.kind is not Kind.SPEECH:
                 session.send(np.random.default_rng(seed).uniform(-0.3, 0.3, 20_000), backend.model.input_rate)
             session.send(None)

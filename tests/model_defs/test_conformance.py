@@ -83,6 +83,9 @@ def runtime(model, kv_cache):
         yield runtime
 
 
+TOOL_CALL = {"instructions": "", "tools": [{"name": "clock"}], "tool_choice": "required"}
+
+
 def callers(runtime, count=5):
     return [(conversation(runtime, variant), {"seed": variant}) for variant in range(count)]
 
@@ -90,6 +93,8 @@ def callers(runtime, count=5):
 def test_the_harness_conversation_uses_every_stage_and_the_seed(model, runtime):
     with watching(runtime) as waves:
         result = run(runtime, *conversation(runtime))
+        if runtime._backend.model.takes("tool_choice"):
+            run(runtime, "Go", **TOOL_CALL)
     assert {stage for stage, _ in waves} == set(runtime._backend.model.stages)
     assert len(result.ends) == 2
     assert result.audio.std() > 0.01
@@ -154,6 +159,7 @@ def test_a_reused_slot_equals_a_fresh_one(model, kv_cache):
         fresh = run(runtime, *conversation(runtime))
         for stage in runtime._backend.model.stages:  # each caller leaves the slot in the middle of a different stage
             own = {"instructions": f"Be {stage.name}."} if runtime._backend.model.takes("instructions") else {}
+            own = TOOL_CALL if stage.name == "thinker.call" else own
             with held(runtime, stage.name) as reached:
                 session = runtime.open(seed=9, **own)
                 send(session, [*conversation(runtime, 3), None])
@@ -180,7 +186,8 @@ def test_a_step_leaves_every_other_slot_untouched(runtime):
 
     runtime._backend.engine.scheduler.lookahead = True
     with watching(runtime, lambda stage, slots: saved.append(others(slots)), after):
-        run_together(runtime, callers(runtime, 3))
+        with_a_tool = [(["Go"], TOOL_CALL)] * runtime._backend.model.takes("tool_choice")
+        run_together(runtime, callers(runtime, 3) + with_a_tool)
     assert set(checked) == {(stage.name, True) for stage in runtime._backend.model.stages}
 
 

@@ -49,7 +49,8 @@ def test_the_graph_check_catches_a_replay_that_does_nothing(monkeypatch):
     original = graph_check.rerun
     monkeypatch.setattr(graph_check, "rerun", lambda f: (stale if "vocoder" in f.__self__._stage.name else original)(f))
     passed = {row["stage"]: row["passed"] for row in graph_check.run(torch.device("cpu"), "cascade", "tiny")}
-    assert passed == {"vad": True, "ear": True, "thinker.prefill": True, "thinker": True, "voice.vocoder": False}
+    sound = ["vad", "ear", "thinker.prefill", "thinker", "thinker.call"]
+    assert passed == dict.fromkeys(sound, True) | {"voice.vocoder": False}
 
 
 @pytest.mark.parametrize("model", gpu_check.MODEL_PARTS)

@@ -114,7 +114,7 @@ def test_what_stock_clients_send_unasked_changes_nothing(server, expected):
         ({"response_format": "opus", "sample_rate": 44_100}, "sample_rate"),
         ({"speed": 0}, "speed"),
         ({"stream_format": "ndjson"}, "stream_format"),
-        ({"instructions": "Whisper."}, "instructions"),
+        ({"style": "Whisper."}, "style"),
         ({"task_type": "VoiceDesign"}, "task_type"),
         ({"extra_params": {"temperature": 0}}, "extra_params.temperature"),
         ({"speaker": "nobody"}, "nobody"),

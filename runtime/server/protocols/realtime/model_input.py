@@ -9,7 +9,7 @@ from antiphon.scheduler.errors import InvalidInput, QueueFull, Unsupported
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.session import Kind
 from antiphon.server.errors import ProtocolError
-from antiphon.server.protocols.realtime.items import message_pictures, message_text
+from antiphon.server.protocols.realtime.items import KEPT_ITEMS, message_pictures, message_text
 from antiphon.server.protocols.realtime.outbox import Json
 from antiphon.server.protocols.realtime.pcm import Decoder
 from antiphon.server.protocols.realtime.reply import ResponseOptions
@@ -212,6 +212,8 @@ class TurnInput(ModelInput):
     def _items(self, response: JsonFields) -> tuple[AddItem, ...]:
         """The messages of a response's `input`. One may refer to an item of the conversation."""
         items = []
+        if len(response.items("input")) > KEPT_ITEMS:
+            raise InvalidInput(f"{response.path('input')} may hold at most {KEPT_ITEMS} items")
         for item in response.objects("input"):
             if item.text("type") == "item_reference":
                 if not (known := self._out.items.known.get(item.text("id") or "")):
