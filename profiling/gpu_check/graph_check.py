@@ -24,7 +24,10 @@ from antiphon.scheduler.session import Kind
 
 CALLERS = 5  # not a bucket's size, so that padding rows are used
 SETTINGS: dict[str, Any] = {"temperature": 1.0, "text": "Hello"}
-TOOL_CALL: dict[str, Any] = {"seed": 0, "instructions": "", "tools": [{"name": "clock"}], "tool_choice": "required"}
+RARE_STAGES: dict[str, dict[str, Any]] = {  # if a model takes that setting, what one caller needs to reach all stages
+    "tool_choice": {"instructions": "", "tools": [{"name": "clock"}], "tool_choice": "required"},
+    "barge_in": {"live": True},
+}
 TOLERANCE = 1e-3  # of the largest value
 
 
@@ -70,7 +73,7 @@ class _Twice(Runner):
 
 
 def run(device: torch.device, model: str, weights: str, kv_cache: str | None = None) -> list[Row]:
-    limits = antiphon.Limits(sessions=CALLERS, context_tokens=512, reply_tokens=24)
+    limits = antiphon.Limits(sessions=CALLERS, context_tokens=512, reply_tokens=24, lag_seconds=600)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", antiphon.NoiseWarning)
         backend = Backend(model, weights=weights, device=device, limits=limits, kv_cache=kv_cache)
@@ -79,10 +82,8 @@ def run(device: torch.device, model: str, weights: str, kv_cache: str | None = N
         twice = _Twice(engine.runner if device.type == "cuda" else Runner(device, rerun), engine.memory)
         engine.runner, engine.scheduler.lookahead = twice, True
         settings = {name: value for name, value in SETTINGS.items() if backend.model.takes(name)}
-        sessions = [backend.open(seed=seed, **settings) for seed in range(CALLERS)]
-        if backend.model.takes("tool_choice"):
-            sessions[-1].close()
-            sessions[-1] = backend.open(**settings, **TOOL_CALL)
+        special = next((own for name, own in RARE_STAGES.items() if backend.model.takes(name)), {})
+        sessions = [backend.open(seed=seed, **settings, **({} if seed else special)) for seed in range(CALLERS)]
         for seed, session in enumerate(sessions):
             if backend.model.picture_format:
                 session.show(np.random.default_rng(seed).integers(0, 256, (48, 64, 3), np.uint8))

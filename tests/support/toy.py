@@ -25,6 +25,7 @@ class ToyStage:
     phase: int | None = None
     rows_per_token: int = 1
     packed: bool = False
+    background: bool = False
 
 
 class World:
