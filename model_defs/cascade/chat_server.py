@@ -134,6 +134,8 @@ class RemoteChat:
         await deliver(speech.flush())
         if reply.finish_reason == "length":
             return Reason.CAPPED
+        if self._brief.must_call and not reply.calls:
+            raise self._server.failure("called no tool, though one was required: its template may have none")
         writing.calls = [self._checked(*call) for call in reply.calls.values()]
         return Reason.COMPLETE
 

@@ -65,7 +65,7 @@ class Transcripts:
         text = self._text(decoded.tokens)
         if (once := _said_once(text)) != text and not _digits(once):
             return Transcript(once, decoded.no_speech, language)
-        doubtful = self._runs_on(samples, decoded) or _starts_over(decoded.tokens) or _digits(text) >= NUMBER_DIGITS
+        doubtful = self._runs_on(samples, decoded) or _starts_over(decoded.tokens) or _has_a_number(text)
         return Transcript(once, decoded.no_speech, language, final=not doubtful)
 
     async def finish(self, samples: Samples, draft: Transcript) -> Transcript:
@@ -114,7 +114,13 @@ def _digits(text: str) -> int:
 
 def _has_repeated_digits(text: str) -> bool:
     """Whether a pattern goes on for eight digits or more, where Whisper loses count. A round amount is no such run."""
-    return bool(regex.search(r"(\d{1,4})\1{2,}(?<=\d{8})", regex.sub(r"[ .-]|, ", "", text)))
+    runs = regex.finditer(r"(\d{1,4})\1{2,}", regex.sub(r"[ .-]|, ", "", text), overlapped=True)
+    return any(len(run[0]) >= 8 for run in runs)
+
+
+def _has_a_number(text: str) -> bool:
+    """Whether it has many digits, or four in a row. Among digits, Whisper may write "for" and "to" for 4 and 2."""
+    return _digits(text) >= NUMBER_DIGITS or bool(regex.search(r"\d(?:[ ,.-]*(?:\d|for|to)){2,}[ ,.-]*\d", text))
 
 
 def _said_once(text: str, looping: bool = False) -> str:

@@ -11,6 +11,15 @@ from harness import PATIENCE
 HANG = object()  # in a reply: send nothing more, until the client hangs up
 DROP = object()  # in a reply: close the connection
 
+# Qwen's way to write calls.
+TOOL_TEMPLATE = """{% for t in tools or [] %}{{ t | tojson }}
+{% endfor %}{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>
+{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
 
 def call(name, **arguments):
     """The deltas of a tool call, whose arguments come in two pieces."""

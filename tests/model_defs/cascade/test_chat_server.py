@@ -4,11 +4,12 @@ import logging
 import socket
 
 import pytest
-from chat_server import DROP, HANG, call
+from chat_server import DROP, HANG, TOOL_TEMPLATE, call
 from harness import COMMIT, load, read, resources, run, send, silence, sound, wait_for
 from real import SMALLEST
 
 import antiphon
+from antiphon.model_defs.base.notes import AddItem
 from antiphon.profiling.peers.llama_cpp import llama_server
 
 CLOCK = {"name": "clock", "parameters": {"type": "object", "properties": {"zone": {"enum": ["UTC", "CET"]}}}}
@@ -86,6 +87,11 @@ def test_a_fault_fails_that_response_alone_with_its_cause(runtime, llm, caplog, 
     assert KEY not in caplog.text
 
 
+def test_a_server_that_ignores_a_required_call_has_failed(runtime, llm):
+    (end,) = run(runtime, "Hi", tools=[CLOCK], tool_choice="required").of(antiphon.ResponseEnd)
+    assert "called no tool" in str(end.error)
+
+
 def test_a_silent_server_times_out_and_a_missing_one_is_not_named(llm):
     llm.reply = lambda _: [HANG]
     with agent(llm.url, thinker_timeout=0.2) as runtime:
@@ -126,10 +132,18 @@ def test_the_oldest_turns_are_left_out_of_a_long_call(llm):
 
 
 @pytest.mark.full
-def test_llama_cpp_answers_and_calls_a_tool():
+def test_llama_cpp_answers_and_calls_a_tool(monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_CHAT_TEMPLATE", TOOL_TEMPLATE)  # SmolLM2's own has no tools
     with llama_server(SMALLEST["thinker"], threads=1) as server, agent(f"{server.url}/v1") as runtime:
         answer = run(runtime, "What is the capital of France?", temperature=0)
-        called = run(runtime, "What time is it in UTC?", temperature=0, tools=[CLOCK], tool_choice="required")
+        with runtime.open(temperature=0, tools=[CLOCK], tool_choice="required") as session:
+            for call_id in "12":  # examples, as the server lets so small a model talk on before a required call
+                session._put_note(AddItem("k", "user", "The time?"))
+                session._put_note(AddItem("k", "call", '{"zone": "UTC"}', None, call_id, "clock"))
+                session._put_note(AddItem("k", "tool", "noon", None, call_id))
+                session._put_note(AddItem("k", "assistant", "It is noon."))
+            send(session, ["The time?", None])
+            (made,) = read(session).of(antiphon.ToolCall)
     assert "Paris" in answer.text
     assert answer.of(antiphon.ResponseEnd)[0].report.input_tokens > 20
-    assert [made.name for made in called.of(antiphon.ToolCall)] == ["clock"], called.events[-2]
+    assert (made.name, made.arguments) == ("clock", {"zone": "UTC"})

@@ -5,6 +5,7 @@ import json
 import jsonschema
 import pytest
 import transformers
+from chat_server import TOOL_TEMPLATE
 from harness import COMMIT, load, read, run, run_together, send, sound
 from real import SMALLEST
 
@@ -37,14 +38,7 @@ TALK = [
     Message("assistant", "", (Call("call_0", "lamp", '{"on": true}'),)),
     Message("tool", "done", call_id="call_0"),
 ]
-# Two ways in which checkpoints' templates write calls.
-TAGGED = """{% for t in tools or [] %}{{ t | tojson }}
-{% endfor %}{% for m in messages %}<|im_start|>{{ m.role }}
-{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>
-{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}
-</tool_call>{% endfor %}<|im_end|>
-{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
-{% endif %}"""
+# Mistral's way to write calls.
 LISTED = """[TOOLS]{{ tools | tojson }}{% for m in messages %}\
 {% if m.tool_calls %}[TOOL_CALLS] [{% for c in m.tool_calls %}\
 {% if c.id | length != 9 %}{{ raise_exception("an id has nine characters") }}{% endif %}\
@@ -140,7 +134,7 @@ def test_tools_that_cannot_be_used_are_refused(small, settings, cause):
 
 
 @pytest.mark.parametrize(
-    ("template", "before_name"), [(TAGGED, '<tool_call>\n{"name": "'), (LISTED, '[TOOL_CALLS] [{"name": "')]
+    ("template", "before_name"), [(TOOL_TEMPLATE, '<tool_call>\n{"name": "'), (LISTED, '[TOOL_CALLS] [{"name": "')]
 )
 def test_a_checkpoints_own_tool_template_is_used_as_transformers_uses_it(template, before_name):
     chat = ChatFormat(load_tokenizer(Checkpoint(SMALLEST["thinker"])), template)

@@ -72,9 +72,8 @@ def test_two_swapped_tensors_of_a_codec_or_a_voice_fail_there(capsys, tmp_path):
         == "codec"
     )
     voice = onnx.load(voice_file())
-    one, other = (
-        each for each in voice.graph.initializer if each.name.endswith(("0.conv_v.weight", "1.conv_o.weight"))
-    )
+    one = next(each for each in voice.graph.initializer if each.name == "enc_p.proj.weight")
+    other = next(each for each in voice.graph.initializer if each.dims == one.dims and each.name != one.name)
     one.raw_data, other.raw_data = other.raw_data, one.raw_data
     onnx.save(voice, tmp_path / "a.onnx")
     shutil.copy(f"{voice_file()}.json", tmp_path / "a.onnx.json")
