@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,8 @@ def run(device: torch.device, model: str, weights: str, kv_cache: str | None = N
         engine.runner, engine.scheduler.lookahead = twice, True
         settings = {name: value for name, value in SETTINGS.items() if backend.model.takes(name)}
         special = next((own for name, own in RARE_STAGES.items() if backend.model.takes(name)), {})
+        bare = "tools" in special and not find_spec("llguidance")  # then only the start-up check replays a tool call
+        special, unreached = ({}, ["thinker.call"]) if bare else (special, [])
         sessions = [backend.open(seed=seed, **settings, **({} if seed else special)) for seed in range(CALLERS)]
         for seed, session in enumerate(sessions):
             if backend.model.picture_format:
@@ -94,7 +97,7 @@ def run(device: torch.device, model: str, weights: str, kv_cache: str | None = N
             *_, done = session
             if isinstance(done, antiphon.Done) and done.error:
                 raise done.error
-        names = [stage.name for stage in backend.model.stages if stage.graphed]
+        names = [stage.name for stage in backend.model.stages if stage.graphed and stage.name not in unreached]
     return [
         {
             "model": model,
