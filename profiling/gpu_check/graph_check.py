@@ -88,8 +88,8 @@ def run(device: torch.device, model: str, weights: str, kv_cache: str | None = N
         special, unreached = ({}, ["thinker.call"]) if bare else (special, [])
         sessions = [backend.open(seed=seed, **settings, **({} if seed else special)) for seed in range(CALLERS)]
         for seed, session in enumerate(sessions):
-            if backend.model.picture_format:
-                session.show(np.random.default_rng(seed).integers(0, 256, (48, 64, 3), np.uint8))
+            if wanted := backend.model.picture_format:
+                session.show(np.random.default_rng(seed).integers(0, 256, (*wanted.size(1, 1), 3), np.uint8))
             if backend.model.kind is not Kind.SPEECH:
                 session.send(np.random.default_rng(seed).uniform(-0.3, 0.3, 20_000), backend.model.input_rate)
             session.send(None)
