@@ -45,7 +45,7 @@ def tensor(x: NDArray[Any]) -> Tensor:
 def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> tuple[Tensor, Tensor]:
     added = None if residual is None else array(residual)
     normed, total = loops().rms_norm(array(x), added, array(weight), eps)
-    return tensor(normed), tensor(total)
+    return tensor(normed), x if residual is None else tensor(total)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

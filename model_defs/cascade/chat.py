@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from tokenizers.decoders import DecodeStream
 
 from antiphon.model_defs.cascade.grammar import CallGrammar
 from antiphon.model_defs.cascade.settings import CascadeSettings
 from antiphon.model_defs.cascade.thinker import Thinker
 from antiphon.model_defs.cascade.writing import Brief, Deliver, SpeechFilter, Writing, next_turn
 from antiphon.model_defs.text.chat_format import Message, shared_length
+from antiphon.model_defs.text.tokenizer import stream_decoder
 from antiphon.scheduler.errors import AtCapacity, ContextFull
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.session import SessionCore
@@ -106,7 +106,7 @@ class Chat:
         speech = SpeechFilter(self._openers, thinking=tokenizer.decode(prompt[-8:], False).rstrip().endswith("<think>"))
         first = await self._feed(prompt, self._cap)
         self._pages.grow(len(prompt) + self._cap)
-        stream, fed, said = DecodeStream(skip_special_tokens=True), list[int](), list[str]()
+        text_of, fed, said = stream_decoder(tokenizer), list[int](), list[str]()
 
         async def decode() -> None:
             async for token in s.repeat(thinker.step, first):
@@ -115,7 +115,7 @@ class Chat:
                 writing.report.output_tokens += 1
                 text = tokenizer.id_to_token(token)  # a mark may be a special token, which decodes to nothing
                 if text not in (*self._openers, "<think>", "</think>"):
-                    text = "" if token in thinker.stops else stream.step(tokenizer, token) or ""
+                    text = "" if token in thinker.stops else text_of(token)
                 said.append(speech.feed(text))
                 await deliver(said[-1])
                 if speech.calling:
@@ -137,11 +137,9 @@ class Chat:
         self._pages.grow(len(tokens) + cap)
         token = tokens[-1]
         for _ in range(cap):
-            fed, token = (
-                token,
-                await self._s.call(self._thinker.constrained, grammar.allowed(), token, len(self._cached)),
-            )
-            self._cached.append(fed)
+            chosen = await self._s.call(self._thinker.constrained, grammar.allowed(), token, len(self._cached))
+            self._cached.append(token)
+            token = chosen
             writing.report.output_tokens += 1
             grammar.take(token)
             if grammar.complete:

@@ -31,6 +31,8 @@ class Revision(NewSettings):
 
 
 class Conversation:
+    """Answers the turns that its `Listener` finds, and may begin an answer during the pause before one ends."""
+
     def __init__(self, s: SessionCore, ears: Ears, writer: Writer, settings: Revision, most_characters: int) -> None:
         self._s, self._writer, self._settings = s, writer, settings
         self._listener, self._history = Listener(s, ears, settings), History(s, most_characters)

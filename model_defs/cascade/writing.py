@@ -1,4 +1,4 @@
-"""What the two kinds of thinker have in common: what they are asked, what they give, and what is never said."""
+"""The interface that the local language model and a chat server share, and the filter of text that is not spoken."""
 
 import json
 from collections.abc import Awaitable, Callable, Sequence

@@ -35,17 +35,17 @@ _GENERATED_FRAMES = 12
 class Voices:
     def __init__(self, checkpoint: Checkpoint | None, mimi: Mimi, width: int, device: torch.device) -> None:
         self._mimi, self._width, self._device = mimi, width, device
-        self.packaged_file = self._unpack(checkpoint.file(ARCHIVE)) if checkpoint else None
+        self._packaged = self._unpack(checkpoint.file(ARCHIVE)) if checkpoint else None
         self._recordings: dict[bytes, Voice] = {}  # least recently used first
         self._lock = threading.Lock()
 
     @property
     def packaged(self) -> list[str]:
-        return sorted(self.packaged_file or [DEFAULT_VOICE])
+        return sorted(self._packaged or [DEFAULT_VOICE])
 
     def names(self, voice: str) -> bool:
         """Whether this is a voice for the model itself to load. A bare word is a name, unless only a file has it."""
-        if voice.endswith(".pt") or voice in (self.packaged_file or ()):
+        if voice.endswith(".pt") or voice in (self._packaged or ()):
             return True
         return bool(_NAME.fullmatch(voice)) and not os.path.exists(voice)
 
@@ -55,13 +55,13 @@ class Voices:
         name = voice or DEFAULT_VOICE
         if name.endswith(".pt"):
             return self._from_file(Path(name).expanduser())
-        if self.packaged_file is None:
+        if self._packaged is None:
             codes = np.random.default_rng(zlib.crc32(name.encode())).integers(0, CODES, (_GENERATED_FRAMES, CODEBOOKS))
             return self._of_codes(name, codes)
-        if name not in self.packaged_file:
-            known = ", ".join(sorted(self.packaged_file))
+        if name not in self._packaged:
+            known = ", ".join(sorted(self._packaged))
             raise Unsupported(f"there is no voice or file {name!r}: the checkpoint's voices are {known}")
-        return self.packaged_file[name]
+        return self._packaged[name]
 
     def _unpack(self, archive: Path) -> dict[str, Voice]:
         voices = {}

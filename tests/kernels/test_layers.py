@@ -22,7 +22,7 @@ def test_rms_norm_rounds_as_llama_does(dtype):
     normed, summed = rms_norm(x, weight, 1e-2, residual)
     assert torch.equal(summed, x + residual)
     torch.testing.assert_close(normed, llama_norm(x + residual, weight, 1e-2), atol=1e-6, rtol=1e-6)
-    assert torch.equal(rms_norm(x, weight, 1e-2)[1], x)
+    assert rms_norm(x, weight, 1e-2)[1] is x
 
 
 def test_swiglu_gates_with_the_first_half():

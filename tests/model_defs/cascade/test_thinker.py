@@ -8,12 +8,12 @@ import transformers
 from harness import COMMIT, load, run, run_together
 from real import SMALLEST
 from safetensors.torch import load_file, save_file
-from tokenizers.decoders import DecodeStream
 
 import antiphon
 from antiphon.model_defs.cascade.model import PARTS
 from antiphon.model_defs.loading.checkpoint import Checkpoint
 from antiphon.model_defs.text.chat_format import ChatFormat, Message
+from antiphon.model_defs.text.tokenizer import stream_decoder
 
 QUESTIONS = ["What is the capital of France?", "And why do people visit it? Café ☕"]
 SYSTEM = "You are a helpful assistant."
@@ -37,15 +37,11 @@ def assert_greedy_tokens_match(source, monkeypatch):
         expected += [token for token in reply if token != tokenizer.eos_token_id]
         messages.append({"role": "assistant", "content": tokenizer.decode(reply, skip_special_tokens=True).strip()})
 
-    class Recording:
-        def __init__(self, **how):
-            self.stream = DecodeStream(**how)
+    def recording_decoder(vocabulary):
+        decode = stream_decoder(vocabulary)
+        return lambda token: ours.append(token) or decode(token)
 
-        def step(self, vocabulary, token):
-            ours.append(token)
-            return self.stream.step(vocabulary, token)
-
-    monkeypatch.setattr("antiphon.model_defs.cascade.chat.DecodeStream", Recording)
+    monkeypatch.setattr("antiphon.model_defs.cascade.chat.stream_decoder", recording_decoder)
     with thinker(str(source), reply_tokens=40, prefill_tokens=9) as runtime:
         run(runtime, QUESTIONS[0], COMMIT, QUESTIONS[1], audio=False, temperature=0, instructions=SYSTEM)
     assert len(set(ours)) > 10

@@ -5,7 +5,6 @@ import gc
 import io
 import threading
 import weakref
-from unittest import mock
 
 import numpy as np
 import psutil
@@ -285,8 +284,9 @@ def test_10_played_is_clamped_to_sent_and_sent_to_generated(piper):
 @pytest.mark.parametrize("share", [0.0, 0.6, 1.0])
 def test_10_barge_in_cuts_the_history_to_what_was_played(cascade, prompts, monkeypatch, share):
     words = iter(["aaa", "bbb", "ccc", "ddd.", "eee", "fff", "ggg", "hhh.", "iii", "jjj"])
-    stream = mock.Mock(step=lambda *_: next(words, "") + " ")
-    monkeypatch.setattr("antiphon.model_defs.cascade.chat.DecodeStream", lambda **_: stream)
+    monkeypatch.setattr(
+        "antiphon.model_defs.cascade.chat.stream_decoder", lambda _: lambda token: next(words, "") + " "
+    )
     with cascade.open(seed=0, live=True, text="Go on") as session:
         answer = read(session, ResponseEnd)
         session.played(share * session.playback.sent)
