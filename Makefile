@@ -70,8 +70,8 @@ parity: .venv/.test references
 	$(if $(PARITY_$(MODEL)),,$(error name a model that has parity tests: MODEL=minicpm-o or moshi or personaplex or easymagpie or voicechat))
 	$(BIN)/pytest -v -s -m parity -k "$(PARITY_$(MODEL))" tests/model_defs
 
-bench: .venv/.test references build/llama
-	for name in voice host serve waves kernels precision policy token2wav mimi codecs; do $(BIN)/antiphon bench $$name || exit; done
+bench: .venv/.test references build/llama build/released
+	for name in voice host serve isolation waves kernels precision policy token2wav mimi codecs; do $(BIN)/antiphon bench $$name || exit; done
 
 references: build/references
 
@@ -91,9 +91,15 @@ build/clients: tests/support/clients/requirements.txt | .venv/.pip
 build/llama:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=*=cpu*'
 
+# The first release, laid out as installed: the baseline of `bench serve`.
+build/released:
+	mkdir -p $@.part && git archive 6336599 runtime kernels model_defs profiling scheduler | tar -x -C $@.part
+	cd $@.part && mv kernels model_defs profiling scheduler runtime && mv runtime antiphon
+	mv $@.part $@
+
 # GB200 hosts are ARM. Every dependency must have a wheel there; those of vLLM need glibc 2.34.
 resolve-arm: build/uv
-	build/uv/bin/uv pip compile pyproject.toml --quiet --native-tls --extra cuda --extra ray --only-binary :all: \
+	build/uv/bin/uv pip compile pyproject.toml --quiet --native-tls --extra cuda --extra ray --extra webrtc --only-binary :all: \
 		--python-version 3.12 --python-platform aarch64-manylinux_2_34 > build/aarch64.txt
 
 # The versions for development and CI. It keeps those already there; `make lock FLAGS=--upgrade` takes the newest.

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from numpy import ndarray, uint8
+from numpy import concatenate, ndarray, uint8
 from numpy.typing import NDArray
 
 from antiphon.scheduler.errors import AntiphonError, Closed, QueueFull
@@ -121,9 +121,17 @@ class InputQueue:
             self.requests[-1].pieces.append((piece, now))
             self._count(piece, 1)
 
-    def take(self, request: Request) -> Piece:
-        """The request's next segment of text, or at most a second of its audio."""
+    def take(self, request: Request, joined: bool = False) -> Piece:
+        """The request's next segment of text, or at most a second of its audio: if `joined`, all that is waiting."""
         piece, self.arrived = request.pieces.popleft()
+        if joined and request.pieces and isinstance(piece, ndarray):
+            parts, size = [piece], len(piece)
+            while (
+                request.pieces and isinstance(more := request.pieces[0][0], ndarray) and size + len(more) <= self.rate
+            ):
+                parts.append(more)
+                size, self.arrived = size + len(more), request.pieces.popleft()[1]
+            piece = concatenate(parts) if len(parts) > 1 else piece
         if isinstance(piece, ndarray) and len(piece) > self.rate:
             request.pieces.appendleft((piece[self.rate :], self.arrived))
             piece = piece[: self.rate]

@@ -15,9 +15,11 @@ class Pace(NamedTuple):
     first_audio_seconds: float  # a response that has not begun ranks with one that has this much left to play
     prefill_seconds: float  # the longest run of prefill waves while live frames wait; the least gap in a cohort
     round_robin_seconds: float | None  # a turn model's answers that are due within this take turns, in fuller batches
+    slice_seconds: float  # what one wave of long work should take while another session is live
+    cushion_seconds: float  # a response with less audio than this in hand goes before work that nobody hears yet
 
 
-CPU_PACE, GPU_PACE = Pace(1.0, 0.0, None), Pace(0.2, 0.02, 0.6)
+CPU_PACE, GPU_PACE = Pace(1.0, 0.0, None, 0.12, 0.7), Pace(0.2, 0.02, 0.6, 0.04, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,7 @@ class Limits:
     pages: int | None = None  # in each paged cache; by default, enough for every session's full context
     context_tokens: int | None = None
     reply_tokens: int | None = None
-    prefill_tokens: int = 256  # in one batch
+    prefill_tokens: int = 256  # in one batch; beside a live session, fewer if they take too long
     output_events: int = 512
     output_bytes: int = 2 * 1024 * 1024
     input_seconds: float = 600.0

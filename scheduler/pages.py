@@ -30,6 +30,7 @@ class PagePool:
         self.name = name
         self.size = size
         self.reserved = 0
+        self.highest = 0  # of the pages that have ever been taken, which go in order
         self.edits: dict[tuple[int, int], int] = {}  # (slot, place in its table) -> page
         self.copies: list[tuple[int, int]] = []  # (from, to), in order
         self._unused = list(range(size, SCRATCH, -1))  # a stack, so that the same few pages stay warm
@@ -56,6 +57,7 @@ class PagePool:
             self._evict()
         page = self._unused.pop()
         self._holders[page] += 1
+        self.highest = max(self.highest, page)
         return page
 
     def _drop(self, page: int, counts: Counter[int]) -> None:

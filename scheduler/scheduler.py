@@ -12,6 +12,7 @@ from antiphon.scheduler.events import Done, Reason
 from antiphon.scheduler.limits import CPU_PACE, Limits, Pace
 from antiphon.scheduler.pages import SCRATCH
 from antiphon.scheduler.session import KeyedLocks, SessionCore, SessionPlan
+from antiphon.scheduler.sharing import PrefillBudget
 from antiphon.scheduler.tasks import Alarm, Repeat, StageCall, Task
 from antiphon.scheduler.waves import Waves, is_live_frame
 
@@ -35,7 +36,9 @@ class Scheduler:
         self.finished: list[SessionCore] = []  # for the driver to take and announce
         self.lookahead = lookahead
         self._pace = pace
-        self._waves = order(limits.prefill_tokens, pace)
+        self._budget = PrefillBudget(limits.prefill_tokens, pace, self.live)
+        self._waves = order(self._budget, pace)
+        self._busy_since = 0.0  # when the device began the wave that lands next
         self._touched: dict[SessionCore, None] = {}
         self._yielded: list[Task] = []  # they go on at the next step
         self._alarms: list[
@@ -49,7 +52,7 @@ class Scheduler:
     def check_room(self, live: bool) -> None:
         if not self.free_slots:
             raise AtCapacity(f"all {self.limits.sessions} sessions are in use (limit: sessions)")
-        if live and len(self.live) == self.limits.live_sessions:
+        if live and len(self.live) >= (self.limits.live_sessions or math.inf):
             raise AtCapacity(f"all {len(self.live)} live sessions are in use (limit: live_sessions)")
 
     def open(self, plan: SessionPlan) -> SessionCore:
@@ -59,7 +62,8 @@ class Scheduler:
             pages = pool.unshared(needed, plan.prefixes.get(pool))
             if pages > (left := pool.size - pool.reserved):
                 raise AtCapacity(f"the {pool.name} has {left} pages left and the session needs {pages} (limit: pages)")
-        session = SessionCore(plan, self.free_slots.pop(), self.limits, KeyedLocks(self._locks, self.touch), self._pace)
+        locks = KeyedLocks(self._locks, self.touch)
+        session = SessionCore(plan, self.free_slots.pop(), self.limits, locks, self._pace, self._budget)
         self.sessions.add(session)
         if plan.live:
             self.live.add(session)
@@ -91,6 +95,8 @@ class Scheduler:
         ):
             return []
         wave = self._waves.take(now, in_flight[0].stage if in_flight else None)
+        if not in_flight:
+            self._busy_since = now
         if wave and isinstance(wave[0], Repeat):
             for call in wave:
                 assert isinstance(call, Repeat)
@@ -99,6 +105,9 @@ class Scheduler:
         return wave
 
     def complete(self, wave: list[StageCall], rows: Iterable[Any], now: float) -> None:
+        if wave:
+            self._waves.record(wave, now - self._busy_since, now)
+        self._busy_since = now
         self._advance(now)
         for call, row in zip(wave, rows, strict=True):
             task = call.task
@@ -219,7 +228,8 @@ class Scheduler:
             table.release()
         for request in session.input.requests:
             session.input.discard(request)
-        session.wake = lambda: None  # the engine's refers back to the session
+        session.wake = lambda: None  # this and its tasks refer back to it, and would keep it until a collection
+        del session.root, session.running
         self.free_slots.append(session.slot)
         self.sessions.remove(session)
         self.live.discard(session)

@@ -18,6 +18,7 @@ from antiphon.scheduler.inputs import InputQueue, PictureFormat, Piece, Request
 from antiphon.scheduler.limits import Limits, Pace
 from antiphon.scheduler.outputs import OutputBuffer
 from antiphon.scheduler.pages import PagePool, PageTable, Prefix
+from antiphon.scheduler.sharing import Debt, PrefillBudget
 from antiphon.scheduler.tasks import Alarm, Condition, Repeat, Schedulable, StageCall, Task, Work
 
 if TYPE_CHECKING:
@@ -62,7 +63,9 @@ class KeyedLocks(NamedTuple):
 class SessionCore:
     """A session's state in the scheduler, and the interface through which a model's coroutine receives and sends."""
 
-    def __init__(self, plan: SessionPlan, slot: int, limits: Limits, locks: KeyedLocks, pace: Pace) -> None:
+    def __init__(
+        self, plan: SessionPlan, slot: int, limits: Limits, locks: KeyedLocks, pace: Pace, budget: PrefillBudget
+    ) -> None:
         self.kind = plan.kind
         self.live = plan.live
         self.slot = slot
@@ -82,7 +85,8 @@ class SessionCore:
         self.reading: Request | None = None  # what the event that was read last answers
         self.parked: dict[Task, Condition] = {}
         self.wake: Callable[[], None] = lambda: None  # any thread may call it, to have its conditions tested again
-        self._locks = locks
+        self.debt = Debt(pace)
+        self._locks, self._budget = locks, budget
         self._first_audio_seconds = pace.first_audio_seconds
         self._max_seconds = plan.max_seconds or math.inf
         self._received_samples = 0
@@ -159,8 +163,17 @@ class SessionCore:
         """A call of a stage. Await it for this session's row of the stage's outputs."""
         return StageCall(stage, self.running, inputs)
 
+    @property
+    def others_are_live(self) -> bool:
+        """Whether another session is live, and would have to wait for a long step of this one's."""
+        return self._budget.others_are_live(self)
+
+    def chunk_tokens(self, stage: Schedulable) -> int:
+        """How many tokens of a prompt its next call of a prefill stage may take."""
+        return self._budget.tokens(stage, self)
+
     def repeat(self, stage: Schedulable, first: tuple[Any, bool] | None = None) -> Repeat:
-        """The steps of a stage that returns (value, stop), after a prefill's `first`. Iterate it to its end."""
+        """The steps of a stage that gives (value, stop), after a prefill's `first`. To stop early, `leave` it."""
         repeat = Repeat(stage, self.running)
         if first:
             value, repeat.stopped = first
@@ -243,7 +256,7 @@ class SessionCore:
         await self.spend(1)
         if self.paused or not request.pieces:
             await self.until(lambda: (self.live or not self.paused) and (request.pieces or request.committed))
-        piece = self.input.take(request) if request.pieces else None
+        piece = self.input.take(request, joined=self.live) if request.pieces else None
         if self.paused and isinstance(piece, ndarray):
             self.stalled_samples += len(piece)
         return piece

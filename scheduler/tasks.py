@@ -60,6 +60,11 @@ class Repeat(StageCall):
         self.in_flight = 0
         self.stopped = False
 
+    def leave(self) -> None:
+        """Ends the loop before the stage says stop. A step that was queued or launched ahead is discarded."""
+        self.stopped, self.queued = True, False
+        self.results.clear()
+
     def __aiter__(self) -> Repeat:
         return self
 

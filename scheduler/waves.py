@@ -8,7 +8,8 @@ from numpy import ndarray
 
 from antiphon.scheduler.limits import Pace
 from antiphon.scheduler.session import Kind
-from antiphon.scheduler.tasks import StageCall
+from antiphon.scheduler.sharing import PrefillBudget
+from antiphon.scheduler.tasks import Repeat, StageCall
 
 NO_DEADLINE = 1e9  # added to the time of a call that no live caller waits for: those run last, oldest first
 
@@ -24,13 +25,23 @@ def _is_pressing(call: StageCall) -> bool:
     return call.task.session.live and not call.stage.background
 
 
+def _is_long_work(call: StageCall) -> bool:
+    """Whether its caller decides how much of it there is: a prompt, a transcript, or a backlog of audio."""
+    session, stage = call.task.session, call.stage
+    if stage.phase is not None or session.kind is Kind.FRAME:
+        return stage.prefill
+    if call.task.request:
+        return stage.prefill and session.now >= session.dry_at
+    return stage.prefill or type(call) is Repeat or session.input.samples > session.input.rate
+
+
 class Waves:
     """Picks each wave. Calls wait in lanes, and those in one lane have the same stage and shape, so they can batch."""
 
-    def __init__(self, prefill_tokens: int, pace: Pace) -> None:
+    def __init__(self, budget: PrefillBudget, pace: Pace) -> None:
         self._lanes: defaultdict[object, _Lane] = defaultdict(list)
         self._arrivals = 0
-        self._prefill_tokens, self._pace = prefill_tokens, pace
+        self._budget, self._pace = budget, pace
         self._owed: set[object] = set()  # live lanes that get their step before any more prefill
         self._owed_since = -math.inf
         self._overtaken = False  # the present cohort has already waited for a newcomer
@@ -62,25 +73,42 @@ class Waves:
             self._owed_since = self._owed_since if self._owed else now
             self._owed = {key for key, head in heads.items() if _is_pressing(head) and not head.stage.prefill}
         entries = [entry for entry in _pop(lane, stage.max_batch) if entry[2].queued]
-        while stage.prefill and len(entries) > 1 and _tokens(entries) > self._prefill_tokens:
+        while stage.prefill and len(entries) > 1 and self._over_budget([entry[2] for entry in entries]):
             heappush(lane, entries.pop())
         wave = [entry[2] for entry in entries]
         for call in wave:
             call.queued = False
         return wave
 
+    def record(self, wave: list[StageCall], seconds: float, now: float) -> None:
+        """Charges a wave's time to the sessions whose long work it was."""
+        stage = wave[0].stage
+        if stage.prefill and stage.packed:
+            self._budget.record(stage, _tokens(wave), seconds)
+        if stage.prefill or wave[0].task.session.kind is not Kind.FRAME:
+            for call in filter(_is_long_work, wave):
+                call.task.session.debt.add(seconds / len(wave), now)
+
+    def _over_budget(self, wave: list[StageCall]) -> bool:
+        return _tokens(wave) > self._budget.tokens(wave[0].stage, wave[0].task.session)
+
     def _due(self, call: StageCall, now: float) -> float:
-        session = call.task.session
+        session, stage, pace = call.task.session, call.stage, self._pace
         if not _is_pressing(call):
             return now + NO_DEADLINE
-        if call.stage.phase is not None:
+        if stage.phase is not None:
             return max(now, session.dry_at)
-        if not call.task.request or call.stage.urgent:
-            return now  # for listening, or barge-in would wait behind the answer that it interrupts
-        if session.kind is Kind.TURN and self._pace.round_robin_seconds:
+        if _is_long_work(call) and (delay := session.debt.delay(now)):
+            return now + pace.cushion_seconds + delay
+        if not call.task.request or stage.urgent:  # or barge-in would wait behind the answer that it interrupts
+            return now + pace.cushion_seconds * stage.prefill
+        due = session.deadline
+        if session.kind is Kind.TURN and pace.round_robin_seconds:
             # By deadline alone, the oldest answer's thinker would take step after step, with few others in its batch.
-            return max(now, session.deadline - self._pace.round_robin_seconds)
-        return session.deadline
+            return max(now, due - pace.round_robin_seconds)
+        if pace.cushion_seconds and session.kind is not Kind.FRAME and now >= session.dry_at:
+            return max(due, now + pace.cushion_seconds)
+        return due
 
     def _may_prefill(self, heads: dict[object, StageCall], now: float) -> bool:
         """Whether a prefill wave may run. A frame is one step, so it can wait for several; a cohort cannot."""
@@ -125,5 +153,5 @@ def _pop(lane: _Lane, count: int) -> _Lane:
     return first
 
 
-def _tokens(entries: _Lane) -> float:
-    return sum(len(call.inputs[0]) / call.stage.rows_per_token for _, _, call in entries)
+def _tokens(wave: list[StageCall]) -> float:
+    return sum(len(call.inputs[0]) / call.stage.rows_per_token for call in wave)

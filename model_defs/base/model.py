@@ -106,9 +106,10 @@ class Model(ABC):
     options_type: ClassVar[type[Options]] = Options  # declares the options that a runtime takes for it
     input_rate: ClassVar[int] = 16_000
     output_rate: int
-    live_per_core: ClassVar[float] = 2  # sets the default of `Limits.live_sessions` on a CPU
+    live_per_core: ClassVar[float] = 2  # sets the default of `Limits.live_sessions` on a CPU, unless it is measured
     sessions: ClassVar[Mapping[str, int]] = {"cpu": 16, "cuda": 32}  # default slots; on CUDA, if `Limits.pages` is set
     short_seconds: ClassVar[float] = 30  # otherwise a GPU gets a slot for each call of this length that fits
+    unit_seconds: ClassVar[float] = FRAME_SECONDS  # of audio that it takes in at a time
     clones: ClassVar[bool] = False  # its `voice` may be a recording to imitate
     writes: ClassVar[bool] = True  # an answer comes with its text
     transcribes: bool = False  # it sends `Heard`
@@ -152,6 +153,11 @@ class Model(ABC):
         """A typical call, for `antiphon plan`. By default, each graphed stage of a frame runs once in it."""
         recurring = (stage for stage in self.stages if stage.graphed and not (stage.prefill or stage.background))
         return Workload({stage: StageRate(1 / FRAME_SECONDS) for stage in recurring})
+
+    @property
+    def dictation(self) -> Callable[[str, bool], SessionPlan] | None:
+        """For a model with a speech recogniser: plans a session that only transcribes, from (language, live)."""
+        return None
 
     def revise(self, settings: Any) -> Note:
         """For a model that `revises`: a note that gives an open session these settings."""

@@ -25,6 +25,13 @@ class Watch(Note):
 
 
 @dataclass(frozen=True)
+class Expect(Note):
+    """The language that a session which only transcribes will hear from now on."""
+
+    language: str
+
+
+@dataclass(frozen=True)
 class EndSpeech(Note):
     """The caller has stopped speaking. What was said is transcribed, or forgotten, and not yet answered."""
 

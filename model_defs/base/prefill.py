@@ -49,10 +49,11 @@ class Prefill(PromptStage):
     async def feed(self, s: SessionCore, tokens: NDArray[np.int64], embeddings: NDArray[np.float32], kept: int) -> None:
         """Puts `tokens` [N, streams] after the `kept` that are in the pages. `embeddings` has a row per EMBEDDING."""
         s.pages[self._backbone.kv.pool].grow(kept + len(tokens))
-        for start in range(0, len(tokens), self.chunk_tokens):
-            chunk = tokens[start : start + self.chunk_tokens]
+        while len(tokens):
+            chunk, tokens = np.split(tokens, [s.chunk_tokens(self)])
             rows = np.zeros((len(chunk), self._streams + self._backbone.width), np.float32)
             (ready,) = np.nonzero(chunk[:, 0] == EMBEDDING)
             rows[:, : self._streams], rows[ready, self._streams :] = chunk, embeddings[: len(ready)]
             embeddings = embeddings[len(ready) :]
-            await s.call(self, rows, kept + start)
+            await s.call(self, rows, kept)
+            kept += len(chunk)

@@ -47,5 +47,4 @@ class PromptStage(Stage):
     max_batch = PACKED_CALLS
 
     def __init__(self, chunk_tokens: int, context_tokens: int) -> None:
-        self.chunk_tokens = chunk_tokens
         self.max_tokens = min(chunk_tokens, PACKED_CALLS * context_tokens)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -12,13 +13,13 @@ from antiphon.model_defs.cascade.settings import CascadeSettings
 from antiphon.model_defs.cascade.thinker import Thinker
 from antiphon.model_defs.cascade.writing import Brief, Deliver, SpeechFilter, Writing, next_turn
 from antiphon.model_defs.text.chat_format import Message, shared_length
-from antiphon.model_defs.text.tokenizer import stream_decoder
+from antiphon.model_defs.text.tokenizer import beside_the_engine, stream_decoder
 from antiphon.scheduler.errors import AtCapacity, ContextFull
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.session import SessionCore
 
 TOKEN_CHARACTERS = 8  # about twice the mean of English
-MOST_CUTS = 8  # each costs a new prompt, on the engine's thread
+MOST_CUTS = 8  # each costs a new prompt
 LEAST_TURN_TOKENS = 32  # what the instructions must leave free
 TALK_SHARE = 0.75  # of the usual context. Long instructions lengthen the context, to leave this much for talk
 CALL_TOKENS_PER_SECOND = 12  # both sides talking fast, with the template's tokens
@@ -30,13 +31,18 @@ class LocalBrief(Brief):
 
     opening: tuple[int, ...] = ()  # the tokens that every prompt with these instructions and tools begins with
     frame_tokens: int = 0  # of a prompt with no words of the user's
+    characters: int = 0  # of the instructions and tools
     context_tokens: int = 0
     grammar: CallGrammar | None = None
 
     @classmethod
     def prepare(cls, thinker: Thinker, settings: CascadeSettings) -> Self:
         brief = Brief.of(settings)
-        one, other = (thinker.format.encode([*brief.system(), Message("user", words)], brief.tools) for words in "a1")
+
+        def prompt(words: str) -> list[int]:
+            return thinker.format.encode([*brief.system(), Message("user", words)], brief.tools)
+
+        one = prompt("a")
         if len(one) + LEAST_TURN_TOKENS > thinker.context_tokens:
             raise ContextFull(
                 f"the instructions{' and tools' * bool(brief.tools)} take {len(one)} tokens, which leaves no room in a "
@@ -51,8 +57,9 @@ class LocalBrief(Brief):
         allowed = [tool for tool in brief.tools if tool["name"] in brief.allowed]
         return cls(
             **vars(brief),
-            opening=tuple(one[: shared_length(one, other)]),
+            opening=tuple(one[: shared_length(one, prompt("1"))]),
             frame_tokens=len(one),
+            characters=len(brief.instructions) + len(settings.tools or ""),
             context_tokens=context,
             grammar=thinker.grammars.of(allowed) if allowed else None,
         )
@@ -73,7 +80,8 @@ class Chat:
         """Takes a brief, and starts the pages from its opening, which sessions with the same one share."""
         assert isinstance(brief, LocalBrief)
         self._brief, self._settings = brief, np.array(brief.sampling, np.float32)
-        self._cap = min(self._thinker.reply_tokens, (brief.context_tokens - brief.frame_tokens) // 2)
+        room = (brief.context_tokens - brief.frame_tokens) // 2
+        self._cap = min(self._thinker.reply_tokens, brief.reply_tokens or room, room)
         self._openers = [*brief.call_openers, *self._own_openers]
         try:
             self._pages.reserve(brief.context_tokens)
@@ -86,7 +94,10 @@ class Chat:
             self._cached = list(opening)
 
     async def write(self, writing: Writing, deliver: Deliver) -> Reason:
-        prompt, report = self._prompt(writing), writing.report
+        brief, report = self._brief, writing.report
+        characters = brief.characters + len(writing.instructions) + sum(each.characters for each in writing.messages)
+        prompt = await beside_the_engine(self._s, characters, partial(self._prompt, writing))
+        self._pages.reserve(max(brief.context_tokens, len(prompt) + self._cap))
         report.input_tokens, report.cached_tokens = len(prompt), shared_length(self._cached, prompt[:-1])
         said: str | Reason = "" if self._brief.must_call else await self._write_text(prompt, writing, deliver)
         if isinstance(said, Reason):
@@ -107,22 +118,17 @@ class Chat:
         first = await self._feed(prompt, self._cap)
         self._pages.grow(len(prompt) + self._cap)
         text_of, fed, said = stream_decoder(tokenizer), list[int](), list[str]()
-
-        async def decode() -> None:
-            async for token in s.repeat(thinker.step, first):
-                self._cached += fed  # a token is in the pages once the next one has been chosen
-                fed[:] = [token]
-                writing.report.output_tokens += 1
-                text = tokenizer.id_to_token(token)  # a mark may be a special token, which decodes to nothing
-                if text not in (*self._openers, "<think>", "</think>"):
-                    text = "" if token in thinker.stops else text_of(token)
-                said.append(speech.feed(text))
-                await deliver(said[-1])
-                if speech.calling:
-                    return
-
-        decoding = s.spawn(decode())  # a task of its own, whose end withdraws any step that was queued ahead
-        await s.until(lambda: decoding.done)
+        async for token in (steps := s.repeat(thinker.step, first)):
+            self._cached += fed  # a token is in the pages once the next one has been chosen
+            fed = [token]
+            writing.report.output_tokens += 1
+            text = tokenizer.id_to_token(token)  # a mark may be a special token, which decodes to nothing
+            if text not in (*self._openers, "<think>", "</think>"):
+                text = "" if token in thinker.stops else text_of(token)
+            said.append(speech.feed(text))
+            await deliver(said[-1])
+            if speech.calling:
+                steps.leave()
         self._pages.trim(len(self._cached))
         if speech.calling:
             return "".join(said)
@@ -154,7 +160,7 @@ class Chat:
         self._pages.grow(len(tokens))
         while True:
             kept = len(self._cached)
-            chunk = tokens[kept : kept + self._thinker.chunk_tokens]
+            chunk = tokens[kept : kept + self._s.chunk_tokens(self._thinker)]
             token, stop = await self._s.call(self._thinker, np.array(chunk, np.int64), kept, cap, self._settings)
             self._cached += chunk
             if len(self._cached) == len(tokens):
@@ -165,7 +171,6 @@ class Chat:
         brief, chat = self._brief, self._thinker.format
         added = len(chat.plain(writing.instructions))  # system items lengthen the context, as instructions do
         context = min(self._thinker.context_tokens, brief.context_tokens + added)
-        self._pages.reserve(context)
         room, frame, system = context - self._cap, brief.frame_tokens + added, brief.system(writing.instructions)
         messages = [each._replace(content=each.content[-TOKEN_CHARACTERS * room :]) for each in writing.messages]
 

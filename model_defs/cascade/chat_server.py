@@ -159,9 +159,7 @@ class RemoteChat:
         most = TOKEN_CHARACTERS * self._server.context_tokens
 
         def characters() -> int:
-            return sum(
-                len(m.content) + sum(len(call.arguments) for call in m.calls) for m in messages[writing.dropped :]
-            )
+            return sum(message.characters for message in messages[writing.dropped :])
 
         if characters() > most:  # half goes at once, so that the server's cache of the rest lasts a while
             while characters() > most // 2 and (start := next_turn(messages, writing.dropped)) > writing.dropped:
@@ -182,9 +180,9 @@ class RemoteChat:
             offered = [tool for tool in brief.tools if tool["name"] in brief.allowed] or brief.tools
             body["tools"] = [{"type": "function", "function": tool} for tool in offered]
             body["tool_choice"] = "required" if brief.must_call else "auto" if brief.allowed else "none"
-        return {
-            key: value for key, value in (body | self._server.fields | self._server.extra).items() if value is not None
-        }
+        body |= self._server.fields
+        body["max_tokens"] = min(body["max_tokens"], brief.reply_tokens or body["max_tokens"])
+        return {key: value for key, value in (body | self._server.extra).items() if value is not None}
 
 
 class _Reply:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from antiphon.model_defs.cascade.utterance import Ears
 from antiphon.model_defs.cascade.workload import workload
 from antiphon.model_defs.cascade.writing import Brief
 from antiphon.model_defs.hearing import smart_turn
+from antiphon.model_defs.hearing.dictation import dictation_plan
 from antiphon.model_defs.hearing.transcriber import Transcriber
 from antiphon.model_defs.hearing.transcripts import check_language
 from antiphon.model_defs.hearing.vad import VoiceActivity
@@ -73,6 +75,10 @@ class Cascade(Model):
     @property
     def voice_names(self) -> list[str]:
         return self.voices.names
+
+    @property
+    def dictation(self) -> Callable[[str, bool], SessionPlan] | None:
+        return partial(dictation_plan, self.vad, self.ear)
 
     def plan(self, settings: CascadeSettings) -> SessionPlan:
         if settings.read_aloud:

@@ -42,5 +42,6 @@ class CascadeSettings(Settings):
     top_k: TopK = 50
     top_p: TopP = 0.9
     repetition_penalty: RepetitionPenalty = 1.0
+    reply_tokens: Annotated[int | None, Range(1, 10**6), INTERNAL] = None  # a cap below the runtime's
     read_aloud: Annotated[bool, INTERNAL] = False  # the session is a speech model's, in this model's voice
     detection: Annotated[TurnDetection | None, INTERNAL] = None

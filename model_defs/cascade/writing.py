@@ -26,6 +26,7 @@ class Brief:
     allowed: list[str]  # the names of those that may be called
     must_call: bool
     sampling: Sampling
+    reply_tokens: int | None
 
     @classmethod
     def of(cls, settings: CascadeSettings) -> Self:
@@ -45,7 +46,9 @@ class Brief:
                 f"tool_choice must be auto, none or, with tools, required or one's name in a mapping, not {choice!r}"
             )
         allowed, must_call = [] if choice == "none" else names, choice not in ("auto", "none")
-        return cls(settings.instructions.strip(), tools, allowed, must_call, Sampling.of(settings))
+        return cls(
+            settings.instructions.strip(), tools, allowed, must_call, Sampling.of(settings), settings.reply_tokens
+        )
 
     @property
     def call_openers(self) -> list[str]:

@@ -3,10 +3,12 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from antiphon.model_defs.base.model import Setup, Sources
 from antiphon.model_defs.base.notes import TurnDetection
 from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.hearing.dictation import dictation_plan
 from antiphon.model_defs.hearing.segmenter import Frame, Segmenter, frames_in
 from antiphon.model_defs.hearing.transcriber import Transcriber
 from antiphon.model_defs.hearing.transcripts import AUTO, Transcripts
@@ -39,6 +41,7 @@ class Hearing:
             whisper.prefill, whisper.max_batch = False, min(BATCH, whisper.max_batch)
             self.stages += [whisper, whisper.step]
             self.pages = whisper.pages
+        self.dictation = partial(dictation_plan, self.vad, self.transcriber) if self.transcriber else None
 
 
 def generated_with_ear(weights: Sources, source: str) -> Sources:

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from antiphon.model_defs.base.memory import upload
 from antiphon.model_defs.base.model import Setup
 from antiphon.model_defs.base.sampler import Sampler, token_mask
-from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.base.stage import Outputs, Stage
 from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
 from antiphon.model_defs.loading.weights import Weights, checkpoint_loaders
 from antiphon.model_defs.networks import whisper
@@ -27,6 +28,7 @@ BASE = WhisperConfig(vocabulary=51_865, width=512, heads=8, encoder_layers=6, de
 TINY = replace(BASE, vocabulary=261, width=32, heads=2, encoder_layers=1, decoder_layers=1, mlp_width=64, positions=16)
 PADDING_FRAMES = 100  # 2 s of silence, at least, follow the speech: with 1 s, Whisper begins to repeat itself
 WINDOW_STEP_FRAMES = 50
+ONE_STEP_FRAMES = 400  # 8 s
 LEAST_PEAK = 0.1  # quieter speech is amplified, by up to 40 dB: Whisper mishears it
 TOKENS_PER_SECOND = 10  # the cap: about twice the rate of fast speech
 _PROMPT = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
@@ -112,7 +114,10 @@ class Transcriber(Stage):
 
     def forward(self, slots: Tensor, audio: Tensor, caps: Tensor, language: Tensor) -> tuple[Tensor, ...]:
         """Returns (token, stop), and then the rest of a `Decoded`. `language` is an index of `languages`."""
-        self._decoder.attend_to(slots, self._encoder(self._mel(audio.flatten(1))))
+        return self._begin(slots, self._encoder(self._mel(audio.flatten(1))), caps, language)
+
+    def _begin(self, slots: Tensor, frames: Tensor, caps: Tensor, language: Tensor) -> tuple[Tensor, ...]:
+        self._decoder.attend_to(slots, frames)
         self._sampler.begin(slots, caps)
         prompt = torch.where(self._language_place, self._language_tokens[language, None], self._prompt)
         hidden, positions = self._decoder.read(
@@ -148,17 +153,34 @@ class Transcriber(Stage):
         audio.grow(frames)
         samples = samples * np.float32(max(1, LEAST_PEAK / abs(samples).max(initial=LEAST_PEAK / 100)))
         window = np.pad(samples, (0, frames * FRAME_SAMPLES - len(samples))).reshape(frames, FRAME_SAMPLES)
-        token, stop, *odds = await s.call(self, window, cap, self.languages.index(language))
+        token, stop, *odds = await self._encode(s, window, cap, self.languages.index(language))
         tokens: list[int] = []
-
-        async def collect() -> None:
-            async for each in s.repeat(self.step, (token, stop)):
-                tokens.extend([each] if each != self.end else [])
-                if enough(tokens):
-                    return
-
-        collecting = s.spawn(collect())  # a task of its own, whose end withdraws any step that was queued ahead
-        await s.until(lambda: collecting.done)
+        async for each in (decoding := s.repeat(self.step, (token, stop))):
+            tokens += [each] if each != self.end else []
+            if enough(tokens):
+                decoding.leave()
         text.trim(0)
         audio.trim(0)
         return Decoded(tokens, *odds)
+
+    async def _encode(self, s: SessionCore, window: Samples, cap: int, language: int) -> Any:
+        """Calls this stage. A CPU takes a long window half a layer at a time, so that live sessions get in between."""
+        if self._prompt.device.type != "cpu" or len(window) <= ONE_STEP_FRAMES or not s.others_are_live:
+            return await s.call(self, window, cap, language)
+        for part in (lambda audio: self._mel(audio.flatten(1)), *self._encoder.parts()):
+            window = await s.call(_Part(self, partial(_without_slots, part)), window)
+        return await s.call(_Part(self, self._begin), window, cap, language)
+
+
+class _Part(Stage):
+    """A piece of another stage's work, for one call."""
+
+    def __init__(self, whole: Stage, run: Callable[..., Outputs]) -> None:
+        self.name, self.prefill, self.background, self._run = whole.name, whole.prefill, whole.background, run
+
+    def forward(self, slots: Tensor, *inputs: Tensor) -> Outputs:
+        return self._run(slots, *inputs)
+
+
+def _without_slots(part: Callable[[Tensor], Tensor], slots: Tensor, x: Tensor) -> Tensor:
+    return part(x)

@@ -13,6 +13,7 @@ from antiphon.model_defs.base.sampler import Sampling
 from antiphon.model_defs.minicpm_o.ear import UNIT_EMBEDDINGS, UNIT_FRAMES, Ear
 from antiphon.model_defs.minicpm_o.thinker import HEAD_TOKENS, Thinker
 from antiphon.model_defs.minicpm_o.vision import UNIT_PICTURES, Vision
+from antiphon.model_defs.text.tokenizer import beside_the_engine
 from antiphon.scheduler.errors import ContextFull
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.inputs import Picture
@@ -82,7 +83,7 @@ class Context:
         self._pictures.extend(pictures)
 
     async def read(self, text: str) -> None:
-        tokens = self._thinker.vocabulary.user(text)
+        tokens = await beside_the_engine(self._s, len(text), lambda: self._thinker.vocabulary.user(text))
         self._prompt.check_room(len(tokens), "the text and the prompt")
         self.answering = False
         await self._make_room(len(tokens) + LONGEST_UNIT)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -53,6 +53,7 @@ class MiniCpmO(Model):
     sessions: ClassVar[Mapping[str, int]] = {"cpu": 4, "cuda": 16}  # 1.7 GiB each in bfloat16, beside 18 of weights
     # As in OpenBMB's demo: left to itself, the model may answer a question's first word.
     talk_settings: ClassVar[Mapping[str, int]] = {"listen_first": 3}
+    unit_seconds = 1.0
     clones = True
     sees = True
     notes = frozenset({EndSpeech, Listen, Watch})
@@ -113,6 +114,10 @@ class MiniCpmO(Model):
             *timbre.stages,
             *self.codec.stages,
         ]
+
+    @property
+    def dictation(self) -> Callable[[str, bool], SessionPlan] | None:
+        return self.hearing.dictation
 
     def plan(self, settings: MiniCpmSettings) -> SessionPlan:
         if settings.pictures_per_second and not self.vision:

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from antiphon.kernels.duplex_policy import UNIT_TOKENS, Controls, Lexicon, Trait
 from antiphon.model_defs.loading.checkpoint import Checkpoint, reading
-from antiphon.model_defs.text.tokenizer import byte_tokenizer, load_tokenizer, plain_tokenizer
+from antiphon.model_defs.text.tokenizer import byte_tokenizer, encode, load_tokenizer, plain_tokenizer
 from antiphon.scheduler.errors import WeightsError
 
 _MARKS = ("im_start", "im_end", "audio_start", "audio_end", "tts_pad", *Controls._fields)
@@ -87,5 +87,5 @@ class Vocabulary:
         return [*opening, *self._encode(f"user\n{text}"), self._end, *opening, *self._encode("assistant\n")]
 
     def _encode(self, text: str) -> list[int]:
-        tokens: list[int] = self._plain.encode(text, add_special_tokens=False).ids
+        tokens: list[int] = encode(self._plain, text).ids
         return tokens

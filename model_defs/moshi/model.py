@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -105,6 +105,10 @@ class Moshi(Model):
     @property
     def stages(self) -> list[Stage]:
         return [*(self.hearing.stages if self.hearing else ()), self.tick]
+
+    @property
+    def dictation(self) -> Callable[[str, bool], SessionPlan] | None:
+        return self.hearing.dictation if self.hearing else None
 
     def plan(self, settings: MoshiSettings) -> SessionPlan:
         rows, embeddings, key, pinned = self._prompt(settings)

@@ -1,6 +1,8 @@
 """Whisper: the log-mel, an encoder that takes any length up to 30 s, and a decoder on paged attention."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -76,14 +78,26 @@ class Encoder:
 
     def __call__(self, mel: Tensor, visible: Tensor | None = None) -> Tensor:
         """Encodes [B, mels, 2T] to [B, T, width]. `visible` [T, T] says which frames each frame attends to."""
-        x = F.gelu(F.conv1d(mel.to(self._positions.dtype), *self._conv1, padding=1))
-        x = F.gelu(F.conv1d(x, *self._conv2, stride=2, padding=1)).transpose(1, 2).contiguous()
-        x += self._positions[: x.shape[1]]
-        for layer in self._layers:
+        for part in self.parts(visible):
+            mel = part(mel)
+        return mel
+
+    def parts(self, visible: Tensor | None = None) -> list[Callable[[Tensor], Tensor]]:
+        """The encoder as functions to apply in order. Each may overwrite its input."""
+
+        def embed(mel: Tensor) -> Tensor:
+            x = F.gelu(F.conv1d(mel.to(self._positions.dtype), *self._conv1, padding=1))
+            x = F.gelu(F.conv1d(x, *self._conv2, stride=2, padding=1)).transpose(1, 2).contiguous()
+            return x.add_(self._positions[: x.shape[1]])
+
+        def attend(layer: _Layer, x: Tensor) -> Tensor:
             q, k, v = layer.qkv(layer.attention_norm(x)).unflatten(-1, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
-            x += layer.out(F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2).flatten(2))
-            x += layer.mlp(x)
-        return self._norm(x)
+            return x.add_(layer.out(F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2).flatten(2)))
+
+        def feed_forward(layer: _Layer, x: Tensor) -> Tensor:
+            return x.add_(layer.mlp(x))
+
+        return [embed, *(partial(half, layer) for layer in self._layers for half in (attend, feed_forward)), self._norm]
 
     def stream(self, mel: Tensor, first: Tensor, kv: PagedKV, slots: Tensor) -> Tensor:
         """Encodes [B, mels, 2T + 4] to [B, T, width]: new frames, which attend to each other and to those in the pages.

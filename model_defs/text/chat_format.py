@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from antiphon.model_defs.loading.checkpoint import Checkpoint
-from antiphon.model_defs.text.tokenizer import load_tokenizer, plain_tokenizer
+from antiphon.model_defs.text.tokenizer import encode, load_tokenizer, plain_tokenizer
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n\n"
@@ -39,6 +39,10 @@ class Message(NamedTuple):
     content: str
     calls: tuple[Call, ...] = ()  # that an assistant makes
     call_id: str = ""  # that a tool answers
+
+    @property
+    def characters(self) -> int:
+        return len(self.content) + sum(len(call.arguments) for call in self.calls)
 
     def as_json(self) -> dict[str, Any]:
         """The message in the form of OpenAI's chat API."""
@@ -108,7 +112,7 @@ class ChatFormat:
         except TemplateError:  # many take only users and assistants, strictly in turn
             text = self._render(_alternating(_tools_as_text(messages, tools)), ())
         if _BREAK not in text:
-            return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+            return list(encode(self.tokenizer, text).ids)
         tokens: list[int] = []
         for index, part in enumerate(self._control.split(text)):
             tokens += [self.tokenizer.token_to_id(part)] if index % 2 else self.plain(part.replace(_BREAK, ""))
@@ -116,10 +120,10 @@ class ChatFormat:
 
     def plain(self, text: str) -> list[int]:
         """The tokens of text in which nothing is a control token."""
-        return list(self._plain.encode(text, add_special_tokens=False).ids)
+        return list(encode(self._plain, text).ids)
 
     def without_first(self, text: str, tokens: int) -> str:
-        offsets = self._plain.encode(text, add_special_tokens=False).offsets
+        offsets = encode(self._plain, text).offsets
         return text[offsets[min(tokens, len(offsets)) - 1][1] :] if offsets else ""
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool], prompt: bool = True) -> str:

@@ -2,10 +2,31 @@
 
 import json
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Encoding, Tokenizer, decoders, models, pre_tokenizers
 
 from antiphon.model_defs.loading.checkpoint import Checkpoint, reading
+from antiphon.scheduler.session import SessionCore
+
+Result = TypeVar("Result")
+
+LONG_CHARACTERS = 4000  # take a few milliseconds
+
+_threads = ThreadPoolExecutor(2, "antiphon-tokenize")
+
+
+def encode(tokenizer: Tokenizer, text: str) -> Encoding:
+    """Encodes text, with no special tokens added. Of the library's two ways, only a batch lets go of the GIL."""
+    if len(text) < LONG_CHARACTERS:
+        return tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.encode_batch([text], add_special_tokens=False)[0]
+
+
+async def beside_the_engine(s: SessionCore, characters: int, tokenize: Callable[[], Result]) -> Result:
+    """Tokenizes for a session's coroutine: on another thread if the text is long."""
+    return tokenize() if characters < LONG_CHARACTERS else await s.result(_threads.submit(tokenize))
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:

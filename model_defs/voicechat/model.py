@@ -23,7 +23,7 @@ from antiphon.model_defs.base.stage import Stage
 from antiphon.model_defs.base.workload import Workload
 from antiphon.model_defs.loading.checkpoint import GENERATED, Checkpoint, reading
 from antiphon.model_defs.loading.weights import Loaders, Weights, checkpoint_loaders
-from antiphon.model_defs.text.tokenizer import byte_tokenizer, load_tokenizer, plain_tokenizer
+from antiphon.model_defs.text.tokenizer import byte_tokenizer, encode, load_tokenizer, plain_tokenizer
 from antiphon.model_defs.text.tool_list import parse_tools
 from antiphon.model_defs.voicechat import codec, config, perception, talker, thinker
 from antiphon.model_defs.voicechat.call import VOICE_KEY, Call, Marks, Parts
@@ -121,7 +121,7 @@ class VoiceChat(Model):
     def plan(self, settings: VoiceChatSettings) -> SessionPlan:
         parts, tools = self.parts, parse_tools(settings.tools)
         text = with_tools(settings.instructions.strip(), tools)
-        prompt = (parts.marks.bos, *parts.plain.encode(text, add_special_tokens=False).ids, parts.marks.eos)
+        prompt = (parts.marks.bos, *encode(parts.plain, text).ids, parts.marks.eos)
         if (frames := self._context - len(prompt)) <= 0:
             raise ContextFull(
                 f"the instructions and tools take {len(prompt):,} tokens, which leaves no room in a context of "

@@ -1,97 +1,135 @@
-"""What the server adds to the library's latency: the same paced calls to a model of empty stages, made both ways."""
+"""What the server costs: its CPU for each frame, and what it adds to the library's latency, on an empty model."""
 
 import asyncio
 import base64
 import json
+import logging
 import random
+import secrets
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, closing
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 from websockets.client import ClientProtocol
 from websockets.frames import Frame, Opcode
 from websockets.uri import parse_uri
 
-from antiphon.api.backend import Backend
 from antiphon.api.runtime import Runtime
 from antiphon.engine.process import short_collections
-from antiphon.model_defs.base.frame_session import FRAME_SECONDS, FrameSession
-from antiphon.model_defs.base.model import Model, Setup
-from antiphon.model_defs.base.settings import Settings
-from antiphon.model_defs.base.stage import Stage
+from antiphon.model_defs.base.frame_session import FRAME_SECONDS
+from antiphon.profiling.load.empty_model import RATE, Empty
 from antiphon.profiling.load.remote_dialer import PATIENCE_SECONDS
-from antiphon.profiling.load.served import served
+from antiphon.profiling.load.served import Served, served
 from antiphon.profiling.tables import Row
-from antiphon.scheduler.events import Audio, Samples
+from antiphon.scheduler.events import Audio
 from antiphon.scheduler.limits import Limits
-from antiphon.scheduler.session import Kind, SessionCore, SessionPlan
-from antiphon.server.config import Config
-from antiphon.server.main import serve
 from antiphon.server.tasks import fastest_loop
 
 CALLERS = 50, 100, 200  # the target is for the last
+CPU_CALLERS = 100  # which the released server can still carry
 TARGET_MS = 10
 CALL_SECONDS = 4, 8  # a caller then dials again, so that first audio is timed under the full load
 
-_RATE = 24_000
-_FRAME = np.zeros(round(_RATE * FRAME_SECONDS), np.float32)
+_RELEASED = Path(__file__).resolve().parents[2] / "build" / "released"  # `make build/released`
+_ENGINE_MODULES = {"antiphon.server.engine.process", "antiphon._server.host"}  # now, and as released
+_MODEL = f"{Empty.__module__}:{Empty.__name__}"
+_RAY_TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex()}  # or Ray would write one in the home folder
+_FRAME = np.zeros(round(RATE * FRAME_SECONDS), np.float32)
 _EVENT = {"type": "input_audio_buffer.append", "audio": base64.b64encode(bytes(2 * len(_FRAME))).decode()}
 _APPEND = Frame(Opcode.TEXT, json.dumps(_EVENT).encode()).serialize(mask=True)
 
 _Signal = Callable[[], object]
 _Dial = Callable[[_Signal], AbstractAsyncContextManager[_Signal]]  # told how to report a frame, gives how to send one
 
-
-class _Nothing(Stage):
-    name = "empty"
-
-    def forward(self, slots: Tensor) -> Tensor:
-        return slots
-
-
-class _Echo(FrameSession):
-    def __init__(self, s: SessionCore, stage: Stage) -> None:
-        super().__init__(s, _RATE)
-        self._stage = stage
-
-    async def answer(self, samples: Samples) -> tuple[Samples, str]:
-        await self._s.call(self._stage)
-        return samples, ""
-
-
-class _Empty(Model):
-    kind = Kind.FRAME
-    input_rate = output_rate = _RATE
-
-    def __init__(self, setup: Setup) -> None:
-        self._stage = _Nothing()
-
-    @property
-    def stages(self) -> list[Stage]:
-        return [self._stage]
-
-    def plan(self, settings: Settings) -> SessionPlan:
-        return self.session_plan(settings, lambda s: _Echo(s, self._stage).run())
-
-
-def serve_empty(callers: int) -> None:
-    serve(Config(load=partial(Backend, _Empty, device="cpu", limits=Limits(sessions=2 * callers)), port=0))
+log = logging.getLogger("antiphon")
 
 
 @short_collections()
 def run(device: torch.device, crowds: tuple[int, ...] = CALLERS, rounds: int = 2, seconds: float = 15) -> list[Row]:
-    return [row for callers in crowds for row in _compare(callers, rounds, seconds)]
+    latencies = [row for callers in crowds for row in _compare(callers, rounds, seconds)]
+    return [*latencies, *cpu_rows(min(CPU_CALLERS, crowds[-1]), rounds, seconds)]
+
+
+def _serving(callers: int, *flags: str) -> AbstractContextManager[Served]:
+    limit = f"--limit=sessions={2 * callers}"
+    return served("-m", "antiphon.serve", f"--model={_MODEL}", "--device=cpu", "--port=0", limit, *flags, **_RAY_TOKEN)
+
+
+def cpu_rows(callers: int, rounds: int, seconds: float) -> list[Row]:
+    """Each server's CPU for a frame in and out, under the same steady calls. Two of them need what may be absent."""
+    servers = {
+        "bare echo": partial(served, "-m", "antiphon.profiling.load.echo_server"),
+        "direct": partial(_serving, callers),
+    }
+    if _RELEASED.is_dir():
+        program = f"from antiphon.profiling.serve_bench import serve_empty; serve_empty({callers})"
+        servers["released"] = partial(served, "-c", program, PYTHONPATH=str(_RELEASED))
+    if find_spec("ray"):
+        servers["two replicas"] = partial(_serving, callers, "--replicas=2")
+    costs: dict[str, list[_Cpu]] = {}
+    for name, start in servers.items():
+        log.info("timing the CPU of: %s", name)
+        with start() as server, asyncio.Runner(loop_factory=fastest_loop()) as runner:
+            costs[name] = [runner.run(_cpu_per_frame(server, callers, seconds)) for _ in range(rounds)]
+    mean = {name: _Cpu(*(1e6 * np.mean(each, 0)).tolist()) for name, each in costs.items()}
+    released, direct = mean.get("released"), mean["direct"]
+    return [
+        {
+            "server": name,
+            "callers": callers,
+            "outside_engine_us": cpu.outside_engine,
+            "all_us": cpu.all,
+            "outside_over_released": released and cpu.outside_engine / released.outside_engine,
+            "all_over_direct": cpu.all / direct.all,
+        }
+        for name, cpu in mean.items()
+    ]
+
+
+class _Cpu(NamedTuple):
+    outside_engine: float  # all but the threads that the engine's process runs beside its event loop
+    all: float
+
+    @classmethod
+    def of(cls, server: Served) -> Self:
+        total = engine = 0.0
+        for process in server.processes():
+            total += (own := sum(process.cpu_times()[:2]))
+            if _ENGINE_MODULES & set(process.cmdline()):
+                engine += own - sum(t.user_time + t.system_time for t in process.threads() if t.id == process.pid)
+        return cls(total - engine, total)
+
+
+async def _cpu_per_frame(server: Served, callers: int, seconds: float) -> _Cpu:
+    ramp, sent = min(2.0, seconds), list[float]()
+
+    async def caller(number: int) -> None:
+        await asyncio.sleep(ramp * number / callers + random.Random(number).uniform(0, FRAME_SECONDS))
+        frames = round((seconds + 2 * ramp) / FRAME_SECONDS)
+        sent.extend(at for at, _ in await _call(partial(_over_the_wire, server.url), frames))
+
+    async def reading(after: float) -> tuple[float, _Cpu]:
+        await asyncio.sleep(after)
+        return await asyncio.to_thread(lambda: (time.perf_counter(), _Cpu.of(server)))
+
+    calls = asyncio.gather(*map(caller, range(callers)))
+    (start, before), (end, after) = await asyncio.gather(reading(1.5 * ramp), reading(1.5 * ramp + seconds))
+    await calls
+    frames = sum(start <= at < end for at in sent)
+    return _Cpu(*((late - early) / frames for early, late in zip(before, after, strict=True)))
 
 
 def _compare(callers: int, rounds: int, seconds: float) -> list[Row]:
     """Times both sides in turns. The callers' own work, here on the same machine, counts against the server."""
-    program = f"from {__name__} import serve_empty; serve_empty({callers})"
-    with served("-c", program) as server, Runtime(_Empty, device="cpu", limits=Limits(sessions=2 * callers)) as runtime:
+    limits = Limits(sessions=2 * callers)
+    with _serving(callers) as server, Runtime(Empty, device="cpu", limits=limits) as runtime:
         sides = {partial(_in_process, runtime): _Times(), partial(_over_the_wire, server.url): _Times()}
         for _ in range(rounds):
             for dial, times in sides.items():
@@ -156,7 +194,7 @@ async def _in_process(runtime: Runtime, hear: _Signal) -> AsyncIterator[_Signal]
 
     async with asyncio.TaskGroup() as tasks, await runtime.aopen(live=True) as session:
         tasks.create_task(listen())
-        yield partial(session.send, _FRAME, _RATE)
+        yield partial(session.send, _FRAME, RATE)
 
 
 @asynccontextmanager
@@ -182,7 +220,7 @@ class _Caller(asyncio.Protocol):
         self._socket.receive_data(data)
         for frame in self._socket.events_received():
             head = bytes(frame.data[:40]) if isinstance(frame, Frame) else b""
-            if b'"response.output_audio.delta"' in head:
+            if b'"response.output_audio.delta"' in head or b'"input_audio_buffer.append"' in head:  # or its echo
                 self._hear()
             elif b'"session.created"' in head:
                 self.created.set()

@@ -78,13 +78,14 @@ class Caller:
 
 
 def crowd(dialer: Dialer, callers: int, seconds: float, dial: Dial | None = None) -> list[Caller]:
-    """Runs callers who each hold one call of `seconds`, as `dial` has it, with a seed and a persona of their own."""
+    """Runs callers who each hold one call of `seconds`, as `dial` has it, with a seed and by default a persona each."""
     dice, ramp = random.Random(callers), min(RAMP_SECONDS, seconds / 5)
-    question = _question(dialer.model.input_rate, dialer.generated) if dialer.model.takes("detection") else None
+    question = spoken_question(dialer.model.input_rate, dialer.generated) if dialer.model.takes("detection") else None
 
     async def one(seed: int) -> Caller:
         caller = Caller()
         persona = PERSONA.format(next(_personas)) if dialer.model.takes("instructions") else None
+        persona = (dial and dial.instructions) or persona
         await asyncio.sleep(ramp * (seed + dice.random()) / callers)
         try:
             async with dialer.call(replace(dial or Dial(), seed=seed, instructions=persona)) as call:
@@ -182,7 +183,7 @@ def _picture(wanted: PictureFormat) -> Picture:
 
 
 @cache
-def _question(rate: int, generated: bool) -> Samples:
+def spoken_question(rate: int, generated: bool) -> Samples:
     """A spoken question, for a model that answers only speech. Generated weights take any sound for it."""
     if generated:
         return _noise(rate, 1)

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -21,7 +22,14 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 @dataclass
 class Served:
     url: str
+    pid: int
     tracebacks: int = 0  # in its log
+
+    def processes(self) -> list[Any]:
+        """Its process and all below that, as psutil's."""
+        import psutil
+
+        return [parent := psutil.Process(self.pid), *parent.children(recursive=True)]
 
     def metrics(self) -> dict[str, float]:
         with _DIRECT.open(f"{self.url}/metrics") as response:
@@ -30,11 +38,11 @@ class Served:
 
 
 @contextmanager
-def served(*arguments: str) -> Iterator[Served]:
-    """Runs Python with these arguments, and waits until it serves."""
+def served(*arguments: str, **variables: str) -> Iterator[Served]:
+    """Runs Python with these arguments and environment variables, and waits until it serves."""
     keyless = {name: value for name, value in os.environ.items() if name != "ANTIPHON_API_KEY"}
     with subprocess.Popen(
-        [sys.executable, "-P", *arguments], stderr=subprocess.PIPE, text=True, env=keyless
+        [sys.executable, "-P", *arguments], stderr=subprocess.PIPE, text=True, env=keyless | variables
     ) as process:
         log, last = process.stderr, deque([""], maxlen=1)
         assert log
@@ -48,7 +56,7 @@ def served(*arguments: str) -> Iterator[Served]:
                 if not (line := log.readline()):
                     raise AntiphonError(f"the server did not start: {last[0].removeprefix('antiphon: ')}")
                 last.append(line)
-            server, watcher = Served(found[1]), threading.Thread(target=watch, daemon=True)
+            server, watcher = Served(found[1], process.pid), threading.Thread(target=watch, daemon=True)
             watcher.start()
             yield server
         finally:

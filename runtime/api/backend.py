@@ -100,6 +100,7 @@ class Backend:
         elif not (cuda or limits.sessions):
             live = min(sessions, max(1, round(kind.live_per_core * (threads or default_threads()))))
         self.name = name_of(kind)
+        self.live_is_a_guess = not (limits.live_sessions or limits.sessions)
         self.limits = replace(limits, sessions=sessions, live_sessions=limits.live_sessions or live)
         self.generated = any(source in GENERATED for source in _each(sources))
 
@@ -159,6 +160,22 @@ class Backend:
     def check_room(self, live: bool) -> None:
         """Raises AtCapacity if no slot is free, so that a caller need not prepare a session first."""
         self.engine.scheduler.check_room(live)
+
+    def limit_live_sessions(self, most: int) -> None:
+        self.limits = self.engine.scheduler.limits = replace(self.limits, live_sessions=most)
+
+    def pulse(self) -> int:
+        """A count that is higher at the next call, unless the engine's thread has hung."""
+        self.engine.wake()
+        return self.engine.turns
+
+    def written_page_bytes(self) -> int:
+        """The size of the pages that have ever been used. On a CPU, only those take memory."""
+        return sum(cache.pool.highest * cache.page_bytes for cache in self.engine.memory.caches)
+
+    def stage_seconds(self) -> dict[str, float]:
+        """The time that the engine has spent in each stage so far."""
+        return {name: usage.seconds for name, usage in list(self.engine.usage.items())}
 
     def observe(self, callback: Callable[[str, int, float], object] | None) -> None:
         """Has the engine's thread call this with each batch's stage, rows and seconds."""

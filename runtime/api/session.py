@@ -21,8 +21,8 @@ from antiphon.api.loop_waker import LoopWaker
 from antiphon.audio.intake import Intake
 from antiphon.engine.loop import Engine
 from antiphon.pictures import PictureData, read_picture, require_sight
-from antiphon.scheduler.errors import InvalidInput, Unsupported
-from antiphon.scheduler.events import Done, Event, Reason
+from antiphon.scheduler.errors import AntiphonError, InvalidInput, Unsupported
+from antiphon.scheduler.events import Done, Event, Reason, Samples
 from antiphon.scheduler.inputs import Note, Picture, Request, ToolResult
 from antiphon.scheduler.session import Kind, SessionPlan
 
@@ -288,6 +288,21 @@ class ControlledSession(Session):
     def reading(self) -> Request | None:
         """The request that the last event read belongs to."""
         return self._core.reading
+
+    def send_samples(self, samples: Samples) -> None:
+        """Queues audio that has been checked, and is at the model's rate."""
+        core, engine = self._core, self._engine
+        with engine.lock:
+            core.input.check_open()
+            core.input.check_room(len(samples) / core.input.rate)
+            core.put(samples, time.monotonic())
+            engine.scheduler.touch(core)
+        engine.wake()
+
+    def end(self, error: AntiphonError) -> None:
+        """Ends it at once, with this error in its `Done`."""
+        with self._engine.changing(self._core):
+            self._core.end(Reason.ERROR, error)
 
     def send_segment(self, text: str) -> None:
         """Queues text that never ends a turn by itself, even in a live session."""

@@ -2,6 +2,7 @@
 
 from enum import StrEnum
 from fractions import Fraction
+from io import BytesIO
 from typing import Any
 
 import av
@@ -47,18 +48,27 @@ class Resampler(Intake):
 
 
 class Encoder:
-    """Encodes one container of mono audio. No byte is ever revised, so a header states no length."""
+    """Encodes one container of mono audio. As a stream, no byte is ever revised, so its header states no length.
 
-    def __init__(self, format: Format, rate: int = RATE, speed: float = 1.0) -> None:
+    A `whole` file does state it: all of its bytes come from `finish`.
+    """
+
+    def __init__(self, format: Format, rate: int = RATE, speed: float = 1.0, whole: bool = False) -> None:
+        self._file = BytesIO() if whole else None
+        self._wav_rate = rate if format is Format.WAV else None
         self._resampler = Resampler(rate)
         self._tempo = _Tempo(rate, speed) if speed != 1 else None
-        self._container = _Compressed(format, rate) if format in _COMPRESSED else None
+        self._container = _Compressed(format, rate, self._file) if format in _COMPRESSED else None
         self._header = wav_header(rate, UNKNOWN_LENGTH) if format is Format.WAV else b""
 
     @property
     def is_cheap(self) -> bool:
         """Whether a chunk takes less time than a trip to another thread."""
         return not self._tempo and not self._container
+
+    @property
+    def held_bytes(self) -> int:
+        return self._file.tell() if self._file else 0
 
     def push(self, samples: Samples, rate: int) -> bytes:
         samples = self._resampler.convert(samples, rate)
@@ -68,13 +78,22 @@ class Encoder:
         samples = self._resampler.flush()
         if self._tempo:
             samples = np.concatenate([self._tempo.push(samples), self._tempo.finish()])
-        return self._write(samples) + (self._container.finish() if self._container else b"")
+        last = self._write(samples) + (self._container.finish() if self._container else b"")
+        if self._file and self._wav_rate:
+            size = self._file.tell() - len(wav_header(self._wav_rate, 0))
+            self._file.seek(0)
+            self._file.write(wav_header(self._wav_rate, size))
+        return self._file.getvalue() if self._file else last
 
     def _write(self, samples: Samples) -> bytes:
         if self._container:
             return self._container.push(samples)
         header, self._header = self._header, b""
-        return header + pcm16(samples).tobytes()
+        data = header + pcm16(samples).tobytes()
+        if not self._file:
+            return data
+        self._file.write(data)
+        return b""
 
 
 def audio_frame(samples: Samples, rate: int, start: int) -> av.AudioFrame:
@@ -136,10 +155,10 @@ class _Pipe:
 
 
 class _Compressed:
-    def __init__(self, format: Format, rate: int) -> None:
+    def __init__(self, format: Format, rate: int, whole: BytesIO | None) -> None:
         container, options, codec, bit_rate = _COMPRESSED[format]
         self._pipe, self._rate, self._count = _Pipe(), rate, 0
-        self._file = av.open(self._pipe, "w", container, container_options={"flush_packets": "1", **options})
+        self._file = av.open(whole or self._pipe, "w", container, container_options={"flush_packets": "1", **options})
         self._stream: Any = self._file.add_stream(codec, rate, layout="mono", bit_rate=bit_rate)
 
     def push(self, samples: Samples) -> bytes:

@@ -16,7 +16,8 @@ from antiphon.scheduler.errors import AntiphonError
 _BENCHMARKS = {
     "voice": ("voice_bench", "the default models beside a peer stack"),
     "host": ("host_bench", "the engine's own time per tick"),
-    "serve": ("serve_bench", "what the server adds to the library's latency"),
+    "serve": ("serve_bench", "the server's CPU for each frame, and what it adds to the library's latency"),
+    "isolation": ("isolation_bench", "a live caller beside each kind of misbehaving client"),
     "waves": ("waves_bench", "deadline waves beside first-come-first-served, in simulation"),
     "kernels": ("kernel_bench", "each kernel beside its baselines"),
     "precision": ("precision_bench", "the error of each narrower precision, on trained weights"),
@@ -185,7 +186,11 @@ def _serve_options(parser: argparse.ArgumentParser) -> None:
     add("--allow-unauthenticated", action="store_true", help="serve beyond loopback with no key")
     repeated("--allow-origin", "ORIGIN", "another site whose pages may call, such as https://example.com")
     repeated("--limit", "NAME=NUMBER", "a limit of the runtime or the server, such as sessions=8")
-    add("--replicas", type=_whole(1), metavar="N", help="run N engines on Ray Serve")
+    add("--workers", type=_whole(1, 64), metavar="N", help="processes for sockets (default: one for 150 live calls)")
+    add("--tls-cert", metavar="FILE", help="a PEM certificate chain: the port then speaks HTTPS")
+    add("--tls-key", metavar="FILE", help="its private key, if that is not in the same file")
+    repeated("--ice-server", "URL", "for WebRTC, as stun:HOST or turn:USER:PASSWORD@HOST (default: none)")
+    add("--replicas", type=_whole(1, 4096), metavar="N", help="run N engines on Ray")
     add("--ray-address", metavar="ADDRESS", help="the cluster for --replicas (default: a local one)")
 
 

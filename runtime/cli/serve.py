@@ -10,7 +10,7 @@ from antiphon.cli.model_arguments import runtime_arguments
 from antiphon.scheduler.errors import InvalidInput
 from antiphon.scheduler.limits import Limits
 from antiphon.server import main
-from antiphon.server.config import Config, ServerLimits
+from antiphon.server.config import Config, IceServer, ServerLimits
 from antiphon.server.transport.guards import is_loopback
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ def serve(arguments: Namespace) -> None:
         )
     if arguments.ray_address and not arguments.replicas:
         raise InvalidInput("--ray-address needs --replicas")
+    if arguments.tls_key and not arguments.tls_cert:
+        raise InvalidInput("--tls-key needs --tls-cert")
     limits, wire_limits = _limits(arguments.limit)
     config = Config(
         load=partial(load_backend, arguments.model, limits=limits, **runtime_arguments(arguments)),
@@ -38,6 +40,10 @@ def serve(arguments: Namespace) -> None:
         api_key=key,
         origins=tuple(origin.rstrip("/").lower() for origin in arguments.allow_origin),
         limits=wire_limits,
+        workers=arguments.workers,
+        tls_cert=arguments.tls_cert,
+        tls_key=arguments.tls_key,
+        ice_servers=tuple(map(IceServer.parse, arguments.ice_server)),
         device=arguments.device,
         replicas=arguments.replicas,
         ray_address=arguments.ray_address,
@@ -46,7 +52,7 @@ def serve(arguments: Namespace) -> None:
 
 
 def load_backend(model: str, **arguments: Any) -> "Backend":
-    """Loads the model. It runs in the worker process, so that the server's own never imports torch."""
+    """Loads the model. It runs in the engine's process, so that no other imports torch."""
     from antiphon.api.backend import Backend
 
     return Backend(model, **arguments)

@@ -65,6 +65,7 @@ class Engine:
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self.observe: Callable[[str, int, float], object] | None = None  # each step: its stage, rows and seconds
         self.governor: ThreadGovernor | None = None  # on a CPU
+        self.turns = 0  # of its thread's loop: after a `wake`, this rises unless the thread has hung
         self._clock = clock
         self._on_finish: dict[SessionCore, Callable[[], None]] = {}
         self._flight: _Flight | None = None
@@ -186,6 +187,7 @@ class Engine:
                 while not self._stopping:
                     with nvtx_range(STEP):
                         busy = self.step()
+                    self.turns += 1
                     self._read_mail(wait=not busy)
         except Exception as error:  # such as a lost device: no session can go on, and none may hang
             log.exception("the engine has stopped")

@@ -45,3 +45,8 @@ def keep_freed_memory() -> None:
     call_c("mallopt", _M_MMAP_THRESHOLD, 32 * _MIB)
     call_c("mallopt", _M_TRIM_THRESHOLD, 128 * _MIB)
     call_c("mallopt", _M_TOP_PAD, 64 * _MIB)
+
+
+def return_large_blocks() -> None:
+    """Makes glibc return each large block as it is freed. By default, one large message raises that threshold."""
+    call_c("mallopt", _M_MMAP_THRESHOLD, _MIB // 2)

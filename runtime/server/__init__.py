@@ -1,1 +1,1 @@
-"""The server. Sockets live in one process, and the engine in a worker process, which alone imports torch."""
+"""The server: a supervisor, worker processes that hold the sockets, and the engine's, which alone imports torch."""

@@ -1,9 +1,11 @@
 """The server's own errors, and how any error looks on the wire."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from antiphon.scheduler import errors
 from antiphon.scheduler.errors import AntiphonError
+
+Error = TypeVar("Error", bound=BaseException)
 
 MESSAGE_CHARACTERS = 600  # an error may quote a value, of any size
 
@@ -21,7 +23,7 @@ class Forbidden(AntiphonError):
 
 
 class NotFound(AntiphonError):
-    """There is no such route."""
+    """There is no such route, or no such call."""
 
 
 class TooLarge(errors.InvalidInput):
@@ -78,8 +80,14 @@ def code_of(error: AntiphonError) -> str:
 
 
 def message_of(error: AntiphonError) -> str:
-    message = str(error).encode(errors="replace").decode()
+    message = str(error)[: MESSAGE_CHARACTERS + 1].encode(errors="replace").decode()
     return message if len(message) <= MESSAGE_CHARACTERS else message[:MESSAGE_CHARACTERS] + "..."
+
+
+def forget_frames(error: Error) -> Error:
+    """Cuts a handled error off from its frames. If one of them holds it, only the cycle collector would free them."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error
 
 
 def openai_error(error: AntiphonError) -> dict[str, Any]:

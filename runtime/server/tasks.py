@@ -2,6 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
+from typing import Any, TypeVar
+
+from antiphon.scheduler.errors import AntiphonError
+from antiphon.server.errors import forget_frames
+
+Result = TypeVar("Result")
 
 
 async def until_first(*works: Awaitable[object]) -> None:
@@ -13,9 +20,46 @@ async def until_first(*works: Awaitable[object]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    for task in tasks:
-        if task in done:
-            task.result()
+    try:
+        for task in tasks:
+            if task in done:
+                task.result()
+    finally:  # an error's traceback holds this frame, which must not hold the error
+        tasks.clear()
+        done.clear()
+        del task, works
+
+
+async def in_thread(threads: Executor | None, work: Callable[..., Result], *arguments: Any) -> Result:
+    """Runs `work` on a thread. Unlike `asyncio.to_thread`, an error leaves no cycle that holds the arguments."""
+
+    def attempt() -> list[Any]:
+        try:
+            return [work(*arguments), None]
+        except AntiphonError as error:
+            return [None, forget_frames(error)]
+
+    outcome = await asyncio.get_running_loop().run_in_executor(threads, attempt)
+    if outcome[1]:
+        raise outcome.pop()
+    result: Result = outcome[0]
+    return result
+
+
+class Signal:
+    """Wakes the one task that is waiting, if any. It costs less than an `asyncio.Event`."""
+
+    def __init__(self) -> None:
+        self._waiter: asyncio.Future[None] | None = None
+        self._new_future = asyncio.get_running_loop().create_future
+
+    def next(self) -> asyncio.Future[None]:
+        self._waiter = self._new_future()
+        return self._waiter
+
+    def send(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 def fastest_loop() -> Callable[[], asyncio.AbstractEventLoop] | None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import psutil
 from harness import PATIENCE, wait_for
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -26,6 +27,18 @@ class Server:
     @property
     def log(self):
         return "".join(self.lines)
+
+    @property
+    def engine(self):
+        (engine,) = self._children("antiphon.server.engine.process")
+        return engine
+
+    @property
+    def workers(self):
+        return self._children("antiphon.server.worker")
+
+    def _children(self, module):
+        return [child for child in psutil.Process(self.process.pid).children() if module in child.cmdline()]
 
     def logged(self, pattern):
         wait_for(lambda: re.search(pattern, self.log) or not self._reader.is_alive())

@@ -12,16 +12,16 @@ from antiphon.audio.encoders import Resampler
 from antiphon.scheduler.errors import Closed, InvalidInput, Unsupported
 from antiphon.scheduler.events import Audio, Done, Text
 from antiphon.scheduler.session import Kind
+from antiphon.server.engine.interface import ModelInfo, Refused
+from antiphon.server.engine.remote_session import RemoteSession
 from antiphon.server.errors import TooLarge, Unavailable, message_of
 from antiphon.server.protocols.voices import named_voice
 from antiphon.server.tasks import until_first
 from antiphon.server.transport.sockets import Socket, accepted
-from antiphon.server.worker.interface import ModelInfo, Refused
-from antiphon.server.worker.remote_session import RemoteSession
 
 HANDSHAKE, AUDIO, TEXT, CONTROL, METADATA, ERROR, PING = (bytes([kind]) for kind in range(7))
 MESSAGE_SECONDS = 60  # of audio: the limit on bytes would let in days
-DECODE_BYTES = 1024  # at a time, with a turn for other sockets in between
+DECODE_BYTES = 2048  # at a time, with a turn for other sockets in between
 
 # The pages of both projects always send these, so a model that lacks one ignores it.
 _SAMPLING = {
@@ -34,8 +34,8 @@ _SAMPLING = {
 
 async def converse(websocket: WebSocket) -> None:
     async with accepted(websocket, lambda error: ERROR + message_of(error).encode()) as socket:
-        settings = _settings(socket.worker.model, socket.query)
-        async with socket.worker.open("moshi", live=True, **settings) as session:
+        settings = _settings(socket.worker.engine.model, websocket.query_params)
+        async with socket.worker.engine.open("moshi", live=True, **settings) as session:
             await socket.send(HANDSHAKE)
             await until_first(_listen(socket, session), _speak(socket, session))
 
@@ -74,12 +74,13 @@ async def _listen(socket: Socket, session: RemoteSession) -> None:
         elif message[:1] == AUDIO:
             seconds = 0.0
             for start in range(1, len(message), DECODE_BYTES):
+                if start > 1:
+                    await asyncio.sleep(0)
                 for samples in reader.push(message[start : start + DECODE_BYTES]):
                     if (seconds := seconds + len(samples) / ogg_opus.RATE) > MESSAGE_SECONDS:
                         raise TooLarge(f"a message may hold at most {MESSAGE_SECONDS} s of audio")
                     with suppress(Closed):  # its Done is on the way, and says why
                         await session.send_audio(samples, ogg_opus.RATE)
-                await asyncio.sleep(0)
 
 
 async def _speak(socket: Socket, session: RemoteSession) -> None:

@@ -1,18 +1,18 @@
 """A client's choice of voice. It is a name that the model has at hand, or audio in the request: never a path or URL."""
 
-import asyncio
 import re
 
 from antiphon.audio.clips import decode_clip
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Samples
-from antiphon.server.transport.json_fields import JsonFields, inline_file
-from antiphon.server.worker.interface import ModelInfo
+from antiphon.server.engine.interface import ModelInfo
+from antiphon.server.tasks import in_thread
+from antiphon.server.transport.json_fields import JsonFields
 
 # Stock clients send one of these unasked, and Pipecat will send no other. They all mean the server's default.
-OPENAI_VOICES = frozenset(
-    {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"}
-)
+_NAMES = """alloy ash ballad beacon bossa cedar cinder coral delta echo fable gleam marin meridian nova onyx quartz
+ripple sage shida shimmer stone tempo verse vesper willow"""
+OPENAI_VOICES = frozenset(_NAMES.split())
 
 
 def named_voice(model: ModelInfo, name: str | None) -> str | None:
@@ -35,8 +35,8 @@ def voice_field(model: ModelInfo, fields: JsonFields, name: str = "voice") -> st
 
 async def inline_voice(model: ModelInfo, fields: JsonFields, name: str = "ref_audio") -> tuple[Samples, int] | None:
     """The recording that a field holds: an audio file, as a data URL or as bare base64."""
-    if not (text := fields.text(name)):
+    if not fields.values.get(name):
         return None
     if not model.clones:
         raise Unsupported(f"{model.name} cannot clone a voice, so it takes no {fields.path(name)}")
-    return await asyncio.to_thread(decode_clip, inline_file(fields.path(name), text))
+    return await in_thread(None, decode_clip, fields.file(name))

@@ -1,1 +1,1 @@
-"""Several copies of the server behind one port, on Ray Serve."""
+"""Several copies of the server behind one port. Ray places them, and HAProxy carries the calls."""

@@ -1,1 +1,1 @@
-"""What every protocol shares: authentication, limits, JSON parsing and the form of errors."""
+"""What every protocol shares: the port, WebSockets, authentication, limits and JSON."""

@@ -1,21 +1,24 @@
-"""Who may call: the API key, the origin of a page, and the number of connections."""
+"""Who may call: the API key or a client secret, the origin of a page, and the number of connections."""
 
 import asyncio
 import base64
 import hmac
 import ipaddress
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from antiphon.scheduler.errors import AntiphonError, AtCapacity
-from antiphon.server.errors import Forbidden, Unauthorised, code_of, openai_error, shape_of
-from antiphon.server.worker.client import WorkerClient
+from antiphon.scheduler.errors import AntiphonError
+from antiphon.server.context import Worker
+from antiphon.server.errors import Forbidden, Unauthorised, code_of, forget_frames, openai_error, shape_of
+from antiphon.server.transport.client_secrets import session_of
+from antiphon.server.transport.doorway import Visit
 
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser cannot set a WebSocket's headers
+MOST_KEYS = 8
 
 
 def is_loopback(host: str) -> bool:
@@ -24,25 +27,24 @@ def is_loopback(host: str) -> bool:
     return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
 
 
-def error_response(worker: WorkerClient, error: AntiphonError) -> JSONResponse:
+def error_response(worker: Worker, error: AntiphonError) -> JSONResponse:
     worker.metrics.refusals.labels(code_of(error)).inc()
-    status = shape_of(error).status
+    status = shape_of(forget_frames(error)).status
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
     return JSONResponse({"error": openai_error(error)}, status, headers)
 
 
 class Guards:
-    """Middleware that admits callers. Every route needs the key unless `public` lists it, so new ones are covered."""
+    """Middleware that admits callers. Every route needs the key unless `public` lists it, so new ones are covered.
 
-    def __init__(self, app: ASGIApp, worker: WorkerClient, public: tuple[str, ...]) -> None:
-        self._app, self._worker, self._public = app, worker, public
+    A client secret will do for a path `for_secrets`, and its session is then `scope["secret"]`.
+    """
+
+    def __init__(self, app: ASGIApp, worker: Worker, public: tuple[str, ...], for_secrets: tuple[str, ...]) -> None:
+        self._app, self._worker, self._public, self._for_secrets = app, worker, public, for_secrets
         self._config = worker.config
-        self._connections = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
-
         async def send_in_time(message: Message) -> None:
             try:
                 async with asyncio.timeout(self._config.limits.idle_seconds):
@@ -50,28 +52,33 @@ class Guards:
             except TimeoutError:
                 raise ConnectionResetError("the client has stopped reading") from None
 
-        try:
-            self._check(HTTPConnection(scope))
-        except AntiphonError as error:
-            return await error_response(self._worker, error)(scope, receive, send)
-        self._connections += 1
-        try:
+        visit: Visit = scope["state"]["visit"]
+        with ExitStack() as stack:
+            try:
+                if scope["type"] == "http" and (scope["path"] in self._public or scope["path"].startswith("/page/")):
+                    stack.callback(visit.doorway.renew, visit)
+                else:
+                    self._check_origin(connection := HTTPConnection(scope))
+                    self._check_key(connection)
+                    stack.enter_context(visit.doorway.admitting(visit))
+            except AntiphonError as error:
+                await error_response(self._worker, error)(scope, receive, send)
+                return
             with suppress(ConnectionResetError):
                 await self._app(scope, receive, send_in_time)
-        finally:
-            self._connections -= 1
 
-    def _check(self, connection: HTTPConnection) -> None:
-        path = connection.scope["path"].removeprefix(connection.scope.get("root_path", ""))
-        if connection.scope["type"] == "http" and (path in self._public or path.startswith("/page/")):
+    def _check_key(self, connection: HTTPConnection) -> None:
+        key, given = self._config.api_key, _keys(connection)[:MOST_KEYS]
+        if key and any(hmac.compare_digest(each.encode(errors="replace"), key.encode()) for each in given):
             return
-        self._check_origin(connection)
-        if (key := self._config.api_key) and not any(
-            hmac.compare_digest(given.encode(errors="replace"), key.encode()) for given in _keys(connection)
-        ):
+        for each in given:
+            if (session := session_of(self._config.signing_key, each)) is not None:
+                if connection.scope["path"] not in self._for_secrets or "call_id" in connection.query_params:
+                    raise Unauthorised("a client secret only opens Realtime calls: this needs the API key")
+                connection.scope["secret"] = session
+                return
+        if key:
             raise Unauthorised("the API key is missing or wrong")
-        if self._connections >= (most := self._config.limits.connections):
-            raise AtCapacity(f"all {most} connections are in use (limit: connections)")
 
     def _check_origin(self, connection: HTTPConnection) -> None:
         """Refuses pages of other sites. Matching Host is not enough on loopback, which any name can resolve to."""

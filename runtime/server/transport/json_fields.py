@@ -1,28 +1,36 @@
 """A client's JSON: parsed within limits, and read by field, with errors that name the field."""
 
-import asyncio
 import json
-import math
 import re
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import msgspec
 import pybase64
-from starlette.requests import Request
 
 from antiphon.api.checks import check_number, check_text
 from antiphon.scheduler.errors import InvalidInput
 from antiphon.server.config import ServerLimits
-from antiphon.server.errors import Idle, TooLarge
+from antiphon.server.errors import TooLarge
+from antiphon.server.tasks import in_thread
 
 T = TypeVar("T")
 
+NAME_CHARACTERS = 256  # of a string, and
+LIST_ENTRIES = 256  # of a list, unless its reader allows more
+QUICK_BYTES = 2**17  # a larger message is parsed on a thread
+
+as_json = msgspec.json.Encoder().encode  # bytes become base64
+
+_decode = msgspec.json.Decoder().decode
+_parser = ThreadPoolExecutor(1, "antiphon-json")  # one, so that large messages take turns with the event loop
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 _NOUNS = {dict: "an object", list: "a list", bool: "true or false", str: "a string"}
 
 
 class JsonFields:
-    """A JSON object from a client. A field that is absent or null reads as None, or as empty."""
+    """A JSON object from a client. A field that is absent or null reads as None, or as empty. Each has a limit."""
 
     def __init__(self, values: dict[str, Any], path: str = "") -> None:
         self.values, self._path = values, path
@@ -33,7 +41,7 @@ class JsonFields:
     def path(self, name: str) -> str:
         return self._path + name
 
-    def text(self, name: str, most: float = math.inf) -> str | None:
+    def text(self, name: str, most: float = NAME_CHARACTERS) -> str | None:
         if (value := self._typed(name, str)) is not None:
             check_text(self.path(name), value, most)
         return value
@@ -45,6 +53,8 @@ class JsonFields:
 
     def number(self, name: str, *, least: float = 0, most: float = 2**53, whole: bool = False) -> Any:
         value = self.values.get(name)
+        if isinstance(value, dict | list | str):  # which an error must not spell out
+            raise InvalidInput(f"{self.path(name)} must be a number, not {_NOUNS[type(value)]}")
         return None if value is None else check_number(self.path(name), value, least=least, most=most, whole=whole)
 
     def flag(self, name: str) -> bool | None:
@@ -53,11 +63,29 @@ class JsonFields:
     def binary(self, name: str) -> bytes | None:
         return None if (value := self._typed(name, str)) is None else from_base64(self.path(name), value)
 
+    def file(self, name: str) -> bytes | None:
+        """A file that a client sent as a data URL, or as bare base64."""
+        if not (text := self._typed(name, str)):
+            return None
+        header = _DATA_URL.match(text)
+        try:
+            return from_base64(name, text[header.end() :] if header else text)
+        except InvalidInput:
+            raise InvalidInput(f"{self.path(name)} must be a base64 data URL: no path or other URL is read") from None
+
+    def value(self, name: str, most: int) -> Any:
+        """A value of any kind, with at most this many bytes as JSON."""
+        if (size := len(as_json(value := self.values.get(name)))) > most:
+            raise InvalidInput(f"{self.path(name)} has {size:,} bytes as JSON, and may have at most {most:,}")
+        return value
+
     def object(self, name: str) -> "JsonFields":
         return JsonFields(self._typed(name, dict) or {}, f"{self.path(name)}.")
 
     def items(self, name: str) -> list[Any]:
-        return self._typed(name, list) or []
+        if len(entries := self._typed(name, list) or []) > LIST_ENTRIES:
+            raise InvalidInput(f"{self.path(name)} may hold at most {LIST_ENTRIES} items, not {len(entries):,}")
+        return entries
 
     def listed(self, name: str) -> "JsonFields":
         """A list's entries as fields, named like `name[0]`."""
@@ -86,68 +114,48 @@ def from_base64(name: str, text: str) -> bytes:
         raise InvalidInput(f"{name} is not base64") from None
 
 
-def inline_file(name: str, text: str) -> bytes:
-    """The bytes of a file that a client sent as a data URL, or as bare base64."""
-    header = _DATA_URL.match(text)
-    try:
-        return from_base64(name, text[header.end() :] if header else text)
-    except InvalidInput:
-        raise InvalidInput(f"{name} must be a base64 data URL: no path or other URL is read") from None
-
-
 def check_size(size: int, limits: ServerLimits) -> None:
     if size > limits.message_bytes:
         raise TooLarge(f"a message may have at most {limits.message_bytes:,} bytes (limit: message_bytes)")
 
 
-def parse(data: str | bytes, limits: ServerLimits) -> JsonFields:
-    too_deep = TooLarge(f"the JSON is nested more than {limits.nesting} deep (limit: nesting)")
+def parse(data: str | bytes | bytearray, limits: ServerLimits) -> JsonFields:
     try:
         text = data if isinstance(data, str) else data.decode(json.detect_encoding(data))
-        brackets = text.count("{") + text.count("[")
         most = limits.message_values
-        if len(text) > most and brackets + text.count(",") > most:  # so many objects would stall every other socket
+        if len(text) > most and sum(map(text.count, "{[,")) > most:  # so many objects would stall every other socket
             raise TooLarge(f"the JSON has more than {most:,} values (limit: message_values)")
         value = _decode(text)
     except TooLarge:
         raise
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep(limits) from None
     except ValueError as error:
         raise InvalidInput(f"the message is not JSON: {error}") from None
     if not isinstance(value, dict):
         raise InvalidInput("the message must be a JSON object")
-    if brackets > limits.nesting and _deeper_than(value, limits.nesting):
-        raise too_deep
+    if _deeper_than(value, limits.nesting):
+        raise _too_deep(limits)
     return JsonFields(value)
 
 
-async def read_json(request: Request) -> JsonFields:
-    limits: ServerLimits = request.app.state.worker.config.limits
-    length = request.headers.get("content-length", "")
-    check_size(int(length) if length.isdecimal() else 0, limits)
-    body, chunks = bytearray(), request.stream()
-    try:
-        while chunk := await asyncio.wait_for(anext(chunks), limits.opening_seconds):
-            body += chunk
-            check_size(len(body), limits)
-    except TimeoutError:
-        raise Idle(f"the request's body stalled for {limits.opening_seconds:g} s (limit: opening_seconds)") from None
-    return parse(bytes(body), limits)
+async def parse_large(data: str | bytes | bytearray, limits: ServerLimits) -> JsonFields:
+    return await in_thread(_parser, parse, data, limits)
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
-    return number
+def _too_deep(limits: ServerLimits) -> TooLarge:
+    return TooLarge(f"the JSON is nested more than {limits.nesting} deep (limit: nesting)")
 
 
-_decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
-
-
-def _deeper_than(value: object, depth: int) -> bool:
-    level = [value]
+def _deeper_than(value: dict[str, Any], depth: int) -> bool:
+    level: list[Any] = [value]
     for _ in range(depth):
-        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))  # type: ignore[attr-defined]
-        level = [item for item in inner if isinstance(item, dict | list)]
-    return bool(level)
+        level = [
+            item
+            for outer in level
+            for item in (outer.values() if type(outer) is dict else outer)
+            if type(item) in (dict, list)
+        ]
+        if not level:
+            return False
+    return True

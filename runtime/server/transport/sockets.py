@@ -1,108 +1,151 @@
-"""A WebSocket within the limits on size, rate and idleness, and how a protocol runs on one."""
+"""A client's stream of messages within the limits on size, rate, work and idleness, and how a protocol runs on one."""
 
 import asyncio
-import json
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from time import monotonic
 from typing import Any
 
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from starlette.websockets import WebSocket
 
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.server.config import BURST_SECONDS
-from antiphon.server.errors import Idle, TooFast, code_of, shape_of
-from antiphon.server.transport.json_fields import JsonFields, check_size, parse
-from antiphon.server.worker.client import WorkerClient
+from antiphon.server.context import Worker
+from antiphon.server.errors import Idle, TooFast, code_of, forget_frames, shape_of
+from antiphon.server.transport.json_fields import QUICK_BYTES, JsonFields, as_json, check_size, parse, parse_large
+from antiphon.server.transport.websocket import WebSocketWire
+from antiphon.server.transport.wire import Gone, Wire
 
-Message = dict[str, Any] | str | bytes
+Message = dict[str, Any] | bytes
 
 TURN_MESSAGES = 8  # a socket with a backlog lets the others go first after this many
-
-as_json = json.JSONEncoder(separators=(",", ":")).encode
-
-
-class Gone(Exception):
-    """The client has left."""
+FREE_WORK_SECONDS = 0.25  # that a socket's messages may take at a stretch, beyond `busy_share`
+LONGEST_REST_SECONDS = 5.0
 
 
 class Socket:
-    """A WebSocket within the server's limits. `shape` makes the protocol's own message of an error."""
+    """A wire within the server's limits. `shape` makes the protocol's own message of an error.
 
-    def __init__(self, websocket: WebSocket, shape: Callable[[AntiphonError], Message]) -> None:
-        self.worker: WorkerClient = websocket.app.state.worker
-        self.query, self.headers = websocket.query_params, websocket.headers
-        self.shape = shape
-        self._websocket = websocket
-        self._limits = self.worker.config.limits
-        self._active = self._received = time.monotonic()
+    The time from `receive` to the next is the work that the message caused, in whichever thread or process. A socket
+    that has caused more than its share is not read until it has made that up.
+    """
+
+    def __init__(self, wire: Wire, worker: Worker, shape: Callable[[AntiphonError], Message]) -> None:
+        self.wire, self.worker, self.shape = wire, worker, shape
+        self.sent_at = self._received_at = monotonic()
+        self.sending_is_activity = True  # or else only the client's messages keep it from being idle
+        self._limits = worker.config.limits
         self._allowance = float(BURST_SECONDS * self._limits.messages_per_second)
         self._messages = 0
+        self._working_since: float | None = None
+        self._work_seconds, self._excused = 0.0, False
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._limit = ""  # that the timer watches
 
     async def receive_raw(self, opening: bool = False) -> str | bytes:
         """The next message. Raises Idle and TooFast, which should end the session, and TooLarge, which need not."""
-        limit = "opening_seconds" if opening else "idle_seconds"
-        patience = getattr(self._limits, limit)
+        if self._working_since and (rest := self._charge(monotonic() - self._working_since)):
+            await asyncio.sleep(rest)
+        if self._limit != (limit := "opening_seconds" if opening else "idle_seconds"):
+            self._limit = limit
+            self._watch()
         self._messages += 1
-        if not self._messages % TURN_MESSAGES:
+        if not self._messages % TURN_MESSAGES and self.wire.has_backlog:
             await asyncio.sleep(0)
-        while True:
-            try:
-                async with asyncio.timeout(self._active + patience - time.monotonic()):
-                    message = await self._websocket.receive()
-                break
-            except TimeoutError:
-                if time.monotonic() >= self._active + patience:
-                    raise Idle(f"nothing was sent either way for {patience:g} s (limit: {limit})") from None
-            except RuntimeError:  # Starlette's, once the socket has closed
-                raise Gone from None
-        if message["type"] != "websocket.receive":
-            raise Gone
+        data = await self.wire.receive()
         self._count()
-        data: str | bytes = message["bytes"] if message.get("text") is None else message["text"]
-        check_size(len(data if isinstance(data, bytes) or data.isascii() else data.encode()), self._limits)
+        if len(data) > self._limits.message_bytes // 4:
+            check_size(len(data if isinstance(data, bytes) or data.isascii() else data.encode()), self._limits)
         return data
 
     async def receive(self, opening: bool = False) -> JsonFields:
         """The next message, as JSON. Raises InvalidInput for one that is not an object."""
-        return parse(await self.receive_raw(opening), self._limits)
+        data = await self.receive_raw(opening)
+        return parse(data, self._limits) if len(data) < QUICK_BYTES else await parse_large(data, self._limits)
+
+    def write(self, data: bytes, binary: bool = False) -> None:
+        """Sends a message without waiting. Follow a burst of them with `drain`."""
+        self.wire.write(data, binary)
+        self.sent_at = monotonic()
+
+    async def drain(self) -> None:
+        """Waits until the client has read enough. Raises Gone."""
+        if not self.wire.writable.is_set():
+            try:
+                await asyncio.wait_for(self.wire.writable.wait(), self._limits.idle_seconds)
+            except TimeoutError:
+                raise Gone from None
+            self._working_since = None  # a slow reader costs no work
+        if self.wire.gone:
+            raise Gone
 
     async def send(self, message: Message) -> None:
-        try:
-            if isinstance(message, bytes):
-                await self._websocket.send_bytes(message)
-            else:
-                await self._websocket.send_text(message if isinstance(message, str) else as_json(message))
-        except (WebSocketDisconnect, OSError, RuntimeError):
-            raise Gone from None
-        self._active = time.monotonic()
+        self.write(*((message, True) if isinstance(message, bytes) else (as_json(message), False)))
+        await self.drain()
 
     async def refuse(self, error: AntiphonError) -> None:
         """Sends the client an error, and leaves the socket open."""
         self.worker.metrics.refusals.labels(code_of(error)).inc()
-        await self.send(self.shape(error))
+        await self.send(self.shape(forget_frames(error)))
 
-    async def close(self, code: int = 1000) -> None:
-        with suppress(WebSocketDisconnect, OSError, RuntimeError):
-            await self._websocket.close(code)
+    def close(self, code: int = 1000) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._idle_timer = None
+        self.wire.close(code)
+
+    @asynccontextmanager
+    async def closing(self) -> AsyncIterator[None]:
+        """Closes the socket at the end of the block. An error that leaves the block is first sent to the client."""
+        code = 1011
+        try:
+            with suppress(Gone):
+                try:
+                    yield
+                    code = 1000
+                except AntiphonError as error:
+                    code = shape_of(error).close
+                    await self.refuse(error)
+        finally:
+            self.close(code)
 
     def _count(self) -> None:
-        now, rate = time.monotonic(), self._limits.messages_per_second
-        self._allowance = min(self._allowance + (now - self._received) * rate, BURST_SECONDS * rate) - 1
-        self._active = self._received = now
+        now, rate = monotonic(), self._limits.messages_per_second
+        passed = now - self._received_at
+        self._allowance = min(self._allowance + passed * rate, BURST_SECONDS * rate) - 1
+        self._work_seconds = max(0.0, self._work_seconds - passed * self._limits.busy_share)
+        self._working_since = self._received_at = now
         if self._allowance < 0:
             raise TooFast(f"the socket sent more than {rate} messages a second (limit: messages_per_second)")
+
+    def _charge(self, seconds: float) -> float:
+        """Counts a message's work, and returns how long to rest. One slow message, such as a voice, is excused."""
+        self._working_since, share = None, self._limits.busy_share
+        if seconds > FREE_WORK_SECONDS and not self._excused:
+            self._excused, seconds = True, FREE_WORK_SECONDS - min(self._work_seconds, FREE_WORK_SECONDS)
+        self._work_seconds = min(
+            self._work_seconds + seconds, FREE_WORK_SECONDS + share * (LONGEST_REST_SECONDS + seconds)
+        )
+        return max(0.0, (self._work_seconds - FREE_WORK_SECONDS) / share - seconds)
+
+    def _watch(self) -> None:
+        """Fails the wire if it has been idle for too long, or else looks again when it would have been."""
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        patience = getattr(self._limits, self._limit)
+        left = max(self._received_at, self.sent_at * self.sending_is_activity) + patience - monotonic()
+        if left > 0 or self._working_since:
+            self._idle_timer = asyncio.get_running_loop().call_later(left if left > 0 else patience, self._watch)
+        else:
+            ways = "either way" if self.sending_is_activity else "by the client"
+            self.wire.fail(Idle(f"nothing was sent {ways} for {patience:g} s (limit: {self._limit})"))
 
 
 @asynccontextmanager
 async def accepted(websocket: WebSocket, shape: Callable[[AntiphonError], Message]) -> AsyncIterator[Socket]:
-    """Accepts a WebSocket, and closes it at the end. An error that leaves the block is first sent to the client."""
-    socket, code = Socket(websocket, shape), 1000
-    await websocket.accept("realtime" if "realtime" in websocket.scope.get("subprotocols", ()) else None)
-    with suppress(Gone):
-        try:
-            yield socket
-        except AntiphonError as error:
-            code = shape_of(error).close
-            await socket.refuse(error)
-    await socket.close(code)
+    """Accepts a WebSocket, and holds it for the block, as `Socket.closing` does."""
+    wire: WebSocketWire = websocket.scope["wire"]
+    worker = websocket.app.state.worker
+    wire.accept(worker, "realtime" if "realtime" in websocket.scope["subprotocols"] else None)
+    async with (socket := Socket(wire, worker, shape)).closing():
+        yield socket

@@ -93,10 +93,11 @@ def test_a_manual_turn_gets_one_transcript(minicpm):
         assert not events.of("input_audio_buffer.speech_started")
 
 
-def test_a_frame_model_sends_transcripts_but_never_stops_playback_and_refuses_pictures_by_name():
+def test_a_frame_model_sends_transcripts_but_never_stops_playback_and_goes_on_without_pictures():
     with tiny("personaplex", *EARED) as server, calling(server) as caller:
         show(caller, picture_url())
-        assert "personaplex takes no pictures" in caller.error()["message"]
+        assert "input_image" not in str(caller.until("conversation.item.done"))
+        server.logged("a picture, which personaplex cannot see")
         caller.append(sound(0.6))
         caller.append(silence(2))
         events = caller.until(TRANSCRIPT)

@@ -5,6 +5,7 @@ import json
 import random
 import socket
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -20,7 +21,6 @@ from antiphon.server.app import make_app
 from antiphon.server.config import Config, ServerLimits
 from antiphon.server.protocols.realtime.duplex import DuplexClientEvents
 from antiphon.server.transport.json_fields import parse
-from antiphon.server.worker.client import WorkerClient
 
 KEY = "s3cret-key"
 BEARER = {"Authorization": f"Bearer {KEY}"}
@@ -53,7 +53,7 @@ def status(server, path="/v1/realtime", **how):
 
 def test_the_key_covers_every_route_but_the_page_health_and_metrics(keyed):
     statuses = {}
-    for route in make_app(WorkerClient(Config(load=None))).routes:
+    for route in make_app(SimpleNamespace(config=Config(load=None))).routes:
         if isinstance(route, WebSocketRoute):
             statuses[route.path] = status(keyed, route.path, additional_headers={"Authorization": "Bearer wrong"})
         else:
@@ -121,8 +121,8 @@ def test_idle_and_surplus_connections_are_ended(keyed):
     [
         ("[" * 100_000, "nesting"),
         ('{"a": [' + "0," * 200_001 + "0]}", "message_values"),
-        ('{"a": NaN}', "finite"),
-        ('{"a": 1e999}', "finite"),
+        ('{"a": NaN}', "not JSON"),
+        ('{"a": 1e999}', "out of range"),
         ('{"a": ' + "9" * 5000 + "}", "not JSON"),
         (b"\xff\xfe\xfd", "not JSON"),
         ("[]", "must be a JSON object"),

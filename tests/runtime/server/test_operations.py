@@ -17,14 +17,9 @@ from antiphon.cli import main
 from antiphon.profiling.benchmarks import serve_bench
 
 
-def engine_of(server):
-    (child,) = psutil.Process(server.process.pid).children()
-    return child
-
-
 def test_a_server_is_healthy_once_warm_reports_its_calls_and_drains_them():
     with tiny("cascade", "--limit", "drain_seconds=2", ready=False) as server:
-        engine = engine_of(server)
+        engine = server.engine
         engine.suspend()
         assert (server.http.get("/health").status_code, server.http.get("/v1/models").status_code) == (503, 503)
         with dial(server) as early:
@@ -33,7 +28,8 @@ def test_a_server_is_healthy_once_warm_reports_its_calls_and_drains_them():
         wait_for(lambda: server.http.get("/health").status_code == 200)
         (model,) = server.http.get("/v1/models").json()["data"]
         assert (model["id"], model["object"], model["kind"], model["generated"]) == ("cascade", "model", "turn", True)
-        assert not any("torch" in mapped.path for mapped in psutil.Process(server.process.pid).memory_maps())
+        for process in (psutil.Process(server.process.pid), *server.workers):
+            assert not any("torch" in mapped.path for mapped in process.memory_maps())
 
         empty = server.metrics()
         with calling(server) as leaving, duplex(server, hang_up=False) as staying:
@@ -66,7 +62,7 @@ def test_if_the_engine_dies_every_client_is_told_and_the_server_fails(death):
     with scripted("cascade") as server:
         with calling(server) as one, duplex(server, hang_up=False) as other:
             if death == "process":
-                engine_of(server).kill()
+                server.engine.kill()
             else:
                 one.tell(FATAL)
                 one.send("response.create")
@@ -79,7 +75,7 @@ def test_if_the_engine_dies_every_client_is_told_and_the_server_fails(death):
 
 def test_an_engine_does_not_outlive_its_server():
     with tiny("piper", ready=False) as server:
-        engine = engine_of(server)
+        engine = server.engine
         server.process.kill()
         wait_for(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
 

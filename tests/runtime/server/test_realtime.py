@@ -14,9 +14,10 @@ from serving import tiny
 
 from antiphon.scheduler.events import Audio
 from antiphon.server.config import ServerLimits
-from antiphon.server.protocols.realtime.client_events import ClientEvents, _parsed
+from antiphon.server.protocols.pcm import DELTA_BYTES, Decoder, Encoder, Format
+from antiphon.server.protocols.realtime.client_events import ClientEvents
 from antiphon.server.protocols.realtime.duplex import DuplexClientEvents
-from antiphon.server.protocols.realtime.pcm import DELTA_BYTES, Decoder, Encoder, Format
+from antiphon.server.protocols.tools import tool_result
 
 MANUAL = {"input": {"turn_detection": None}}
 USER = ["input_audio_buffer.committed", "conversation.item.added", "conversation.item.done"]
@@ -356,8 +357,8 @@ def test_every_handler_has_its_type_of_event(dialect):
 
 @pytest.mark.parametrize("output", ['"Paris", "temp": 20', '1, "output": 2', "Paris", "", "[" * 100 + "]" * 100])
 def test_a_tools_output_that_is_not_one_json_value_stays_text(output):
-    assert _parsed(output, ServerLimits()) == output
-    assert _parsed(json.dumps([output[:20]]), ServerLimits()) == [output[:20]]
+    assert tool_result(output, ServerLimits()) == output
+    assert tool_result(json.dumps([output[:20]]), ServerLimits()) == [output[:20]]
 
 
 def test_an_update_that_follows_a_request_does_not_have_it_answered_twice():

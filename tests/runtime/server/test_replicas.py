@@ -44,7 +44,7 @@ def processes(server):
 
 def engines(server):
     return [
-        each for each in processes(server) if is_running(each) and "antiphon.server.worker.process" in each.cmdline()
+        each for each in processes(server) if is_running(each) and "antiphon.server.engine.process" in each.cmdline()
     ]
 
 

@@ -342,7 +342,7 @@ def test_moshis_route_refuses_a_speech_model(server):
 
 def test_a_late_failure_never_looks_like_an_end():
     with tiny("piper") as server, ExitStack() as stack:
-        plain, events = (stack.enter_context(unread(server, stream=stream)) for stream in (False, True))
+        plain, events = (stack.enter_context(unread(server, stream=stream)) for stream in (None, True))
         stream = stack.enter_context(streaming(server, stream_audio=True))
         stream.send("input.text", text="A sentence. And")
         assert stream.next()["type"] == "audio.start"

@@ -6,15 +6,17 @@ from typing import ClassVar
 from antiphon.model_defs.base.notes import Listen
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Event, Listened, Reason
+from antiphon.scheduler.session import Kind
+from antiphon.server.engine.interface import ModelInfo
 from antiphon.server.errors import ProtocolError
-from antiphon.server.protocols.realtime.client_events import ID_CHARACTERS, ClientEvents
-from antiphon.server.protocols.realtime.outbox import Journal, Json
-from antiphon.server.protocols.realtime.pcm import Format
+from antiphon.server.protocols.outbox import Json
+from antiphon.server.protocols.pcm import Format, read_format, read_rate
+from antiphon.server.protocols.realtime.client_events import ClientEvents
+from antiphon.server.protocols.realtime.outbox import Journal
 from antiphon.server.protocols.realtime.reply import Reply
 from antiphon.server.protocols.realtime.server_events import ServerEvents
-from antiphon.server.protocols.realtime.settings import RealtimeSettings, read_format, read_rate
-from antiphon.server.transport.json_fields import JsonFields, inline_file
-from antiphon.server.worker.interface import ModelInfo
+from antiphon.server.protocols.realtime.settings import RealtimeSettings
+from antiphon.server.transport.json_fields import JsonFields
 
 
 def default_settings(model: ModelInfo) -> RealtimeSettings:
@@ -78,26 +80,42 @@ class DuplexClientEvents(ClientEvents):
         out.session_id = self.id
 
     def report(self) -> Json:
-        return {"id": self.id} | self.settings.report(True, self.outbox.socket.worker.config.instructions)
+        model, flat = self.model, self.settings.report(True, self.outbox.socket.worker.config.instructions)
+        others = ["text"] * (model.kind is Kind.TURN) + ["video"] * bool(model.picture_format)
+        capabilities = {
+            "chunk_period_ms": round(1000 * model.unit_seconds),
+            "required_input_modalities": ["text" if model.kind is Kind.SPEECH else "audio"],
+            "optional_input_modalities": others,
+            "supports_barge_in": True,
+            "supports_image_input": bool(model.picture_format),
+        }
+        return {"id": self.id, "capabilities": capabilities} | flat
 
     def seed(self, session: JsonFields) -> None:
         """Sends the session's opening text, if it has any, as the user's first turn."""
         names = ("duplex_initial_user_text", "initial_user_text")
-        texts = (holder.text(name) for holder in (session.object("extra_body"), session) for name in names)
+        texts = (
+            holder.text(name, self.model.limits.input_characters)
+            for holder in (session.object("extra_body"), session)
+            for name in names
+        )
         if text := next((text for text in texts if text and text.strip()), None):
             self.session.send_text(text)
             self.session.commit()
 
     async def on_input_audio_buffer_append(self, event: JsonFields) -> None:
-        frames = event.listed("video_frames")
         try:
-            await self._input.show([inline_file(frames.path(name), frames.text(name) or "") for name in frames.values])
+            if "video_frames" in event:
+                frames = event.listed("video_frames")
+                await self._input.show([frames.file(name) or b"" for name in frames.values])
         except (InvalidInput, Unsupported) as error:  # the audio that came with them is still heard
             self.out.refuse(error, event.text("event_id"))
-        if (form := read_format(self.settings.input, event, event, "format")) != self.settings.input:
+        form = self.settings.input
+        named = event.values.get("format", form.encoding), event.values.get("sample_rate_hz", form.rate)
+        if named != form and (form := read_format(form, event, event, "format")) != self.settings.input:
             self.out.settings = replace(self.settings, input=form)
         if event.flag("force_barge_in"):
-            self._cancel()
+            self.out.cancel()
         if event.flag("force_listen") and not self.settings.manual:
             if Listen not in self.model.notes:
                 raise Unsupported(f"{self.model.name} does not support force_listen")
@@ -112,7 +130,7 @@ class DuplexClientEvents(ClientEvents):
 
     async def on_playback_ack(self, event: JsonFields) -> None:
         played_ms = event.required("played_ms", event.number("played_ms"))
-        response_id, item_id = event.text("response_id", ID_CHARACTERS), event.text("item_id", ID_CHARACTERS)
+        response_id, item_id = event.text("response_id"), event.text("item_id")
         if response_id and item_id and item_id != f"item_{response_id}":
             raise ProtocolError(
                 "playback_item_mismatch", f"{item_id!r} is not the item of the response {response_id!r}"

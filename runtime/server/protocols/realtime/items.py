@@ -1,10 +1,13 @@
 """The conversation as the client sees it: a list of items."""
 
 from antiphon.api.checks import check_text
-from antiphon.server.protocols.realtime.outbox import Json, Outbox
-from antiphon.server.transport.json_fields import JsonFields, inline_file
+from antiphon.server.engine.interface import ModelInfo
+from antiphon.server.protocols.outbox import Json, Outbox
+from antiphon.server.protocols.tools import warn_once
+from antiphon.server.transport.json_fields import JsonFields, as_json
 
 KEPT_ITEMS = 256
+KEPT_BYTES = 2**20  # of the items that the client has written, as JSON
 
 
 class Items:
@@ -15,10 +18,15 @@ class Items:
         self._outbox = outbox
         self._order: list[str] = []
         self._keys: dict[str, str] = {}
+        self._sizes: dict[str, int] = {}
 
     @property
     def last(self) -> str | None:
         return self._order[-1] if self._order else None
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(self._sizes.values())
 
     def key(self, item_id: str) -> str:
         return self._keys.get(item_id, f"item {item_id}")
@@ -33,7 +41,8 @@ class Items:
         order.insert(0 if after == "root" else order.index(after) + 1 if after in order else len(order), item_id)
         self.known[item_id], self._keys[item_id] = item, key or self.key(item_id)
         self._announce("added", item)
-        if len(self.known) > KEPT_ITEMS:
+        self._sizes[item_id] = len(as_json(item))
+        while len(self.known) > KEPT_ITEMS or (self.held_bytes > KEPT_BYTES and len(self.known) > 1):
             self.forget(next(iter(self.known)))
 
     def finish(self, item: Json) -> None:
@@ -42,7 +51,7 @@ class Items:
     def forget(self, item_id: str) -> None:
         if self.known.pop(item_id, None):
             self._order.remove(item_id)
-            del self._keys[item_id]
+            del self._keys[item_id], self._sizes[item_id]
 
     def _announce(self, what: str, item: Json) -> None:
         index = self._order.index(item["id"]) if item["id"] in self.known else 0
@@ -59,12 +68,16 @@ def message_text(item: JsonFields, most_characters: int) -> str:
     """The words of a message's parts: their text, or the transcript of a part whose audio is left out."""
     words = []
     for part in item.objects("content"):
-        words.append(part.text("text") or (not part.values.get("audio") and part.text("transcript")) or "")
+        transcript = None if part.values.get("audio") else part.text("transcript", most_characters)
+        words.append(part.text("text", most_characters) or transcript or "")
     check_text("text", text := " ".join(filter(None, words)), most_characters)
     return text
 
 
-def message_pictures(item: JsonFields) -> list[bytes]:
-    """The files of a message's `input_image` parts."""
+def message_pictures(item: JsonFields, model: ModelInfo) -> list[bytes]:
+    """The files of a message's `input_image` parts. A model that cannot see gets none: an error ends Pipecat's call."""
     parts = [part for part in item.objects("content") if "image" in (part.text("type") or "")]
-    return [inline_file(part.path("image_url"), part.required("image_url", part.text("image_url"))) for part in parts]
+    if parts and not model.picture_format:
+        warn_once(f"a client has sent a picture, which {model.name} cannot see: its calls go on without them")
+        return []
+    return [part.required("image_url", part.file("image_url")) for part in parts]

@@ -1,5 +1,6 @@
 """How a Realtime client's input reaches the model. There is one class for each kind of model."""
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from itertools import count
@@ -9,9 +10,9 @@ from antiphon.scheduler.errors import InvalidInput, QueueFull, Unsupported
 from antiphon.scheduler.events import Reason
 from antiphon.scheduler.session import Kind
 from antiphon.server.errors import ProtocolError
-from antiphon.server.protocols.realtime.items import KEPT_ITEMS, message_pictures, message_text
-from antiphon.server.protocols.realtime.outbox import Json
-from antiphon.server.protocols.realtime.pcm import Decoder
+from antiphon.server.protocols.outbox import Json
+from antiphon.server.protocols.pcm import Decoder
+from antiphon.server.protocols.realtime.items import message_pictures, message_text
 from antiphon.server.protocols.realtime.reply import ResponseOptions
 from antiphon.server.protocols.realtime.server_events import ServerEvents
 from antiphon.server.protocols.realtime.settings import RealtimeSettings
@@ -21,7 +22,8 @@ GREETING = "Hello."  # stands in for the user when a client asks the model to sp
 MOST_PICTURES = 4  # in one event
 MOST_REQUESTED = 256  # responses that have not begun
 
-_EMPTY_COMMIT = "input_audio_buffer_commit_empty", "the input buffer holds no audio"
+_READ_ALOUD = re.compile(r"[^.]{0,100}\bverbatim\b", re.IGNORECASE)  # the order that the Agents SDK's voice gives
+EMPTY_COMMIT = "input_audio_buffer_commit_empty", "the input buffer holds no audio"
 
 
 class ModelInput(ABC):
@@ -42,7 +44,7 @@ class ModelInput(ABC):
     async def change(self, wanted: RealtimeSettings) -> None:
         """Applies new settings. When it is too late for the model to change, only those of the wire do."""
         if not await self._apply(wanted):
-            wanted = replace(self._out.settings, input=wanted.input, output=wanted.output, detection=wanted.detection)
+            wanted = replace(replace(self._out.settings, detection=wanted.detection), **wanted.wire_settings())
             if self._model.revises:  # only the seed was too late
                 await self._apply(wanted)
         if wanted.detection != self._out.settings.detection:
@@ -103,17 +105,19 @@ class ModelInput(ABC):
         if len(self._out.requested) >= MOST_REQUESTED:
             raise QueueFull(f"{MOST_REQUESTED} responses are already waiting")
         aside = response.choice("conversation", ("auto", "none")) == "none"
-        texts = (message_text(item, self._model.limits.input_characters) for item in response.objects("input"))
-        text = " ".join(filter(None, texts))
+        most = self._model.limits.input_characters
+        text = " ".join(filter(None, (message_text(item, most) for item in response.objects("input"))))
+        if len(text) > most:
+            raise QueueFull(f"{response.path('input')} may hold at most {most:,} characters (limit: input_characters)")
         settings = await self._out.settings.updated(response)
-        await self.show([file for item in response.objects("input") for file in message_pictures(item)])
+        await self.show([file for item in response.objects("input") for file in message_pictures(item, self._model)])
         return settings, text, aside
 
     def _ask(self, text: str, settings: RealtimeSettings, metadata: Json | None, aside: bool) -> None:
         if text:
             self._session.send_text(text)
         self._session.ask(tag := next(self._tags))
-        self._out.requested[tag] = ResponseOptions(replace(self._applied, output=settings.output), metadata, aside)
+        self._out.requested[tag] = ResponseOptions(settings.output, self._applied.audio, metadata, aside)
         self._unanswered &= aside
 
 
@@ -126,7 +130,7 @@ class FrameInput(ModelInput):
 
     async def respond(self, response: JsonFields, metadata: Json | None) -> None:
         self._out.end(Reason.COMPLETE)
-        self._out.begin(ResponseOptions(self._out.settings, metadata))
+        self._out.begin(ResponseOptions.of(self._out.settings, metadata))
 
 
 class SpeechInput(ModelInput):
@@ -137,7 +141,7 @@ class SpeechInput(ModelInput):
         self._texts: list[str] = []
 
     async def commit(self, buffered: bytes) -> None:
-        raise ProtocolError(*_EMPTY_COMMIT)
+        raise ProtocolError(*EMPTY_COMMIT)
 
     async def add_message(self, message: AddItem, audio: bytes) -> bool:
         if not (text := message.text):
@@ -162,7 +166,7 @@ class TurnInput(ModelInput):
 
     async def commit(self, buffered: bytes) -> None:
         if self._out.settings.manual and not buffered:
-            raise ProtocolError(*_EMPTY_COMMIT)
+            raise ProtocolError(*EMPTY_COMMIT)
         await super().commit(buffered)
 
     async def add_message(self, message: AddItem, audio: bytes) -> bool:
@@ -183,6 +187,8 @@ class TurnInput(ModelInput):
 
     async def respond(self, response: JsonFields, metadata: Json | None) -> None:
         (settings, text, aside), own = await self._read_response(response), self._out.settings
+        orders = response.text("instructions", self._model.limits.input_characters) or ""
+        aside |= bool(text and settings.audio and Aside in self._model.notes and _READ_ALOUD.match(orders))
         if aside:
             if Aside not in self._model.notes:
                 raise Unsupported(f"{self._model.name} cannot respond outside the conversation")
@@ -190,7 +196,7 @@ class TurnInput(ModelInput):
                 settings = replace(settings, instructions=own.instructions)
             note = Aside(self._items(response) if response.values.get("input") is not None else None, verbatim)
         elif not text and not self._unanswered and not self._after_the_user:  # so something must stand in for one
-            text = (response.text("instructions") or "").removeprefix(own.instructions or "").strip()
+            text = orders.removeprefix(own.instructions or "").strip()
             if not text and all(item.get("role") == "system" for item in self._out.items.known.values()):
                 text = GREETING
             settings = replace(settings, instructions=own.instructions)
@@ -212,8 +218,6 @@ class TurnInput(ModelInput):
     def _items(self, response: JsonFields) -> tuple[AddItem, ...]:
         """The messages of a response's `input`. One may refer to an item of the conversation."""
         items = []
-        if len(response.items("input")) > KEPT_ITEMS:
-            raise InvalidInput(f"{response.path('input')} may hold at most {KEPT_ITEMS} items")
         for item in response.objects("input"):
             if item.text("type") == "item_reference":
                 if not (known := self._out.items.known.get(item.text("id") or "")):

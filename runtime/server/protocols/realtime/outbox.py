@@ -1,67 +1,31 @@
-"""The events on their way to a client. Each burst is queued whole, so that two tasks cannot interleave theirs."""
+"""The outboxes of Realtime's other dialects."""
 
-import asyncio
-import secrets
 from collections import deque
-from itertools import count
 from typing import Any
 
-import pybase64
-
-from antiphon.server.transport.sockets import Socket, as_json
-
-Json = dict[str, Any]
+from antiphon.scheduler.errors import AntiphonError
+from antiphon.server.protocols.outbox import Json, Outbox
+from antiphon.server.transport.json_fields import as_json
+from antiphon.server.transport.sockets import Socket
 
 _BETA_NAMES = {"output_audio": "audio", "output_audio_transcript": "audio_transcript", "output_text": "text"}
-
-
-def new_id(kind: str) -> str:
-    return f"{kind}_{secrets.token_hex(12)}"
-
-
-class Outbox:
-    """Queues events for one socket."""
-
-    def __init__(self, socket: Socket) -> None:
-        self.socket = socket
-        self.emitted = 0
-        self._unsent: deque[str] = deque()
-        self._sending = asyncio.Lock()
-        self._ids = map(f"event_{secrets.token_hex(4)}{{}}".format, count())
-
-    def emit(self, kind: str, audio: bytes | None = None, /, **fields: Any) -> None:
-        """Queues an event. `audio` is spliced in as its `delta`, as searching base64 for escapes is slow."""
-        self.emitted += 1
-        text = as_json(self._dressed({"type": kind, "event_id": next(self._ids), **fields}))
-        self._queue(text if audio is None else f'{text[:-1]},"delta":"{pybase64.b64encode_as_string(audio)}"}}')
-
-    async def flush(self) -> None:
-        async with self._sending:
-            while self._unsent:
-                await self.socket.send(self._unsent.popleft())
-
-    def _dressed(self, event: Json) -> Json:
-        return event
-
-    def _queue(self, text: str) -> None:
-        self._unsent.append(text)
 
 
 class BetaOutbox(Outbox):
     """An outbox that gives events the names that OpenAI's beta had."""
 
-    def emit(self, kind: str, audio: bytes | None = None, /, **fields: Any) -> None:
+    def emit(self, kind: str, /, **fields: Any) -> None:
         if kind != "conversation.item.done":
-            super().emit(kind, audio, **fields)
+            super().emit(kind, **fields)
 
-    def _dressed(self, event: Json) -> Json:
+    def _write(self, event: Json) -> None:
         kind = event["type"].replace("conversation.item.added", "conversation.item.created")
         renamed: Json = {"type": ".".join(_BETA_NAMES.get(word, word) for word in kind.split("."))}
         if "item" in event:
             renamed["item"] = _beta_item(event["item"])
         if response := event.get("response"):
             renamed["response"] = response | {"output": [_beta_item(item) for item in response["output"]]}
-        return event | renamed
+        super()._write(event | renamed)
 
 
 def _beta_item(item: Json) -> Json:
@@ -74,26 +38,35 @@ class Journal(Outbox):
 
     def __init__(self, socket: Socket) -> None:
         super().__init__(socket)
-        self._kept: deque[str] = deque()  # the last is number `emitted`
-        self._bytes = 0
+        self._kept: deque[bytes] = deque()  # the last is number `emitted`
+        self._bytes, self._most_bytes = 0, socket.worker.config.limits.journal_bytes
+        self._account = socket.worker.ledger.account(self._forget_half)
 
     def acknowledge(self, number: int) -> None:
         while self._kept and self.emitted - len(self._kept) < number:
             self._bytes -= len(self._kept.popleft())
+        self._account.set(self._bytes)
 
     def holds_all_after(self, number: int) -> bool:
         return self.emitted - len(self._kept) <= number <= self.emitted
 
     def move_to(self, socket: Socket, last_received: int, greeting: Json) -> None:
         self.acknowledge(last_received)
-        self.socket, self._unsent = socket, deque([as_json(greeting | {"event_id": next(self._ids)}), *self._kept])
+        self.socket = socket
+        for data in (as_json(greeting | {"event_id": next(self._ids)}), *self._kept):
+            socket.write(data)
 
-    def _dressed(self, event: Json) -> Json:
-        return event | {"server_event_seq": self.emitted}
+    def _write(self, event: Json) -> None:
+        event["server_event_seq"] = self.emitted
+        self.socket.write(data := as_json(event))
+        self._kept.append(data)
+        self._bytes += len(data)
+        self._keep_at_most(self._most_bytes)
 
-    def _queue(self, text: str) -> None:
-        super()._queue(text)
-        self._kept.append(text)
-        self._bytes += len(text)
-        while self._bytes > self.socket.worker.config.limits.journal_bytes:
+    def _forget_half(self, error: AntiphonError) -> None:
+        self._keep_at_most(self._bytes // 2)
+
+    def _keep_at_most(self, size: int) -> None:
+        while self._bytes > size:
             self._bytes -= len(self._kept.popleft())
+        self._account.set(self._bytes)

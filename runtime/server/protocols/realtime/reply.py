@@ -1,26 +1,32 @@
 """One response on the wire, with its events in the order that every stock client accepts."""
 
+import json
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from antiphon.model_defs.base.notes import call_key, reply_key
 from antiphon.scheduler.events import Audio, Reason, ResponseEnd, ToolCall, TurnReport
 from antiphon.server.errors import openai_error
+from antiphon.server.protocols.captions import Captions
+from antiphon.server.protocols.outbox import Json, Outbox, new_id
+from antiphon.server.protocols.pcm import Encoder, Format
 from antiphon.server.protocols.realtime.items import Items, new_item
-from antiphon.server.protocols.realtime.outbox import Json, Outbox, new_id
-from antiphon.server.protocols.realtime.pcm import Encoder
 from antiphon.server.protocols.realtime.settings import RealtimeSettings
-from antiphon.server.transport.sockets import as_json
 
 KEPT_CHARACTERS = 20_000  # of a transcript, for its `.done` events: a frame model's response has no end of its own
 
 
 class ResponseOptions(NamedTuple):
-    """The settings and metadata that a response was asked for with."""
+    """How a response was asked for."""
 
-    settings: RealtimeSettings
+    format: Format
+    aloud: bool
     metadata: Json | None = None
     aside: bool = False  # it is no part of the conversation
+
+    @classmethod
+    def of(cls, settings: RealtimeSettings, metadata: Json | None = None) -> Self:
+        return cls(settings.output, settings.audio, metadata)
 
 
 class Reply:
@@ -32,12 +38,12 @@ class Reply:
         self.number = number  # among the session's responses
         self.seconds = 0.0
         self._outbox, self._items, self._options = outbox, items, options
-        self._aloud = options.settings.audio
-        self._encoder = Encoder(options.settings.output)
+        self._aloud = options.aloud
+        self._encoder = Encoder(options.format)
         self._place = {"response_id": self.id, "item_id": self.item_id, "output_index": 0, "content_index": 0}
         self._message: Json | None = None
         self._output: list[Json] = []
-        self._text = ""
+        self._text, self._captions = "", Captions()
         outbox.emit("response.created", response=self._response("in_progress"))
 
     def say(self, audio: Audio) -> None:
@@ -47,6 +53,7 @@ class Reply:
     def write(self, text: str) -> None:
         self._begin()
         self._text = (self._text + text)[-KEPT_CHARACTERS:]
+        self._captions.add(text, self.seconds)
         self._emit("output_audio_transcript.delta" if self._aloud else "output_text.delta", delta=text)
 
     def call(self, call: ToolCall) -> None:
@@ -60,10 +67,18 @@ class Reply:
             "output_index": len(self._output) - 1,
             "call_id": call.id,
         }
-        item |= {"status": "completed", "arguments": as_json(call.arguments)}
+        item |= {"status": "completed", "arguments": json.dumps(call.arguments, separators=(",", ":"))}
         self._outbox.emit("response.function_call_arguments.delta", **place, delta=item["arguments"])
         self._outbox.emit("response.function_call_arguments.done", **place, name=call.name, arguments=item["arguments"])
         self._finish(item)
+
+    def cut(self, seconds: float) -> None:
+        """Takes the words that were not heard out of its item."""
+        if self._aloud:
+            self._text = self._captions.until(seconds)[-KEPT_CHARACTERS:]
+            for item in self._output:
+                if item.get("content"):
+                    item["content"] = [self._part("output_")]
 
     def end(self, reason: Reason, cancelled_by: str | None = None, ending: ResponseEnd | None = None) -> None:
         status, cause = {
@@ -103,13 +118,14 @@ class Reply:
     def _deltas(self, deltas: Iterable[bytes]) -> None:
         for data in deltas:
             self.seconds += self._encoder.format.seconds(len(data))
-            self._outbox.emit("response.output_audio.delta", data, **self._place, **self._audio_fields())
+            self._outbox.emit("response.output_audio.delta", **self._place, **self._audio_fields(), delta=data)
 
     def _end_message(self, status: str) -> None:
         if not (message := self._message):
             return
         if status != "cancelled":
             self._deltas(self._encoder.flush())
+            self._captions.end = self.seconds
         if self._aloud:
             self._emit("output_audio.done")
             self._emit("output_audio_transcript.done", transcript=self._text)

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.server.errors import Idle, ProtocolError, code_of
+from antiphon.server.protocols.outbox import new_id
 from antiphon.server.protocols.realtime.duplex import DuplexClientEvents
-from antiphon.server.protocols.realtime.outbox import new_id
 from antiphon.server.tasks import until_first
-from antiphon.server.transport.json_fields import JsonFields
-from antiphon.server.transport.sockets import Gone, Socket
-
-PARTING_SECONDS = 1.0  # a socket that is being replaced may well be dead
+from antiphon.server.transport.json_fields import JsonFields, as_json
+from antiphon.server.transport.sockets import Socket
+from antiphon.server.transport.wire import Gone
 
 
 class _Claim(NamedTuple):
@@ -82,10 +81,10 @@ class Resumable:
                 return await self._end(name, code_of(error))
             if call.closed:
                 return await self._end("session.closed", "client_close")
-            with suppress(TimeoutError):
-                replaced = {"type": "session.replaced", "event_id": new_id("event"), "session_id": call.id}
-                await asyncio.wait_for(outbox.socket.send(replaced), PARTING_SECONDS)
-                await asyncio.wait_for(outbox.socket.close(), PARTING_SECONDS)
+            outbox.socket.write(
+                as_json({"type": "session.replaced", "event_id": new_id("event"), "session_id": call.id})
+            )
+        outbox.socket.close()
         return call.closed
 
     async def _end(self, name: str, reason: str) -> bool:
@@ -99,7 +98,7 @@ class Resumable:
         self._released.set()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._worker.config.limits.resume_seconds):
-                await until_first(self._claimed.wait(), self._worker.stopping.wait())
+                await until_first(self._claimed.wait(), self._worker.engine.stopping.wait())
 
     def _move(self, claim: _Claim) -> None:
         self._claim, self._released = None, claim.released

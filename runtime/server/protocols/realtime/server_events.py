@@ -18,13 +18,13 @@ from antiphon.scheduler.events import (
     ToolCall,
 )
 from antiphon.scheduler.session import Kind
-from antiphon.server.errors import Unavailable, code_of, openai_error
+from antiphon.server.engine.interface import Asked, Refused
+from antiphon.server.engine.remote_session import RemoteSession
+from antiphon.server.errors import Unavailable, code_of, forget_frames, openai_error
+from antiphon.server.protocols.outbox import Json, Outbox, new_id
 from antiphon.server.protocols.realtime.items import KEPT_ITEMS, Items, new_item
-from antiphon.server.protocols.realtime.outbox import Json, Outbox, new_id
 from antiphon.server.protocols.realtime.reply import Reply, ResponseOptions
 from antiphon.server.protocols.realtime.settings import RealtimeSettings
-from antiphon.server.worker.interface import Asked, Refused
-from antiphon.server.worker.remote_session import RemoteSession
 
 
 def error_event(error: AntiphonError, event_id: str | None = None) -> Json:
@@ -100,6 +100,18 @@ class ServerEvents:
             self.reply.end(reason, cancelled_by, ending)
         self.reply, self.expecting = None, False
 
+    def cancel(self) -> None:
+        """Cancels the present response for the client."""
+        self.session.cancel()
+        self.withdrawn = bool(self.reply or self.requested or self.expecting)
+        self.end(Reason.CANCELLED, "client_cancelled")
+
+    def cut(self, reply: Reply, seconds: float) -> None:
+        """Has the model and the reply's item keep only what was played."""
+        if seconds < reply.seconds - 1e-3 or reply is self.reply:
+            self.session.truncate(reply.number, seconds)
+            reply.cut(seconds)
+
     def commit_item(self, item_id: str, transcribed: bool) -> None:
         item = new_item(item_id, role="user", content=[{"type": "input_audio", "transcript": None}])
         self.outbox.emit("input_audio_buffer.committed", previous_item_id=self.items.last, item_id=item_id)
@@ -113,10 +125,10 @@ class ServerEvents:
 
     def refuse(self, error: AntiphonError, event_id: str | None = None) -> None:
         self.outbox.socket.worker.metrics.refusals.labels(code_of(error)).inc()
-        self.outbox.emit("error", error=error_event(error, event_id)["error"])
+        self.outbox.emit("error", error=error_event(forget_frames(error), event_id)["error"])
 
     def _open_reply(self) -> Reply:
-        return self.reply or self.begin(ResponseOptions(self.settings))
+        return self.reply or self.begin(ResponseOptions.of(self.settings))
 
     def _emit_edge(self, name: str, field: str, seconds: float) -> None:
         self.outbox.emit(f"input_audio_buffer.speech_{name}", item_id=self.speech_id, **{field: round(seconds * 1000)})

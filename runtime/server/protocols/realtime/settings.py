@@ -3,18 +3,16 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from antiphon.audio.intake import MAX_RATE, MIN_RATE
 from antiphon.model_defs.base.notes import TurnDetection, Watch
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Kind
-from antiphon.server.protocols.realtime.pcm import WIDTHS, Format
+from antiphon.server.engine.interface import ModelInfo
+from antiphon.server.protocols.pcm import OPENAI, Format, format_report, read_format
+from antiphon.server.protocols.tools import read_tool_choice, read_tools
 from antiphon.server.protocols.voices import inline_voice, voice_field
 from antiphon.server.transport.json_fields import JsonFields
-from antiphon.server.worker.interface import ModelInfo
 
-OPENAI = Format("pcm16", 24_000)
-_TYPES = {"audio/pcm": "pcm16", "audio/pcmu": "g711_ulaw", "audio/pcma": "g711_alaw"}
 _EAGERNESS = {"low": 1.5, "auto": 0.7, "medium": 0.7, "high": 0.4}  # the pause that ends a turn, in seconds
 _PREFIX_MS = 512  # what a model with turn detection keeps from before the speech
 
@@ -38,6 +36,8 @@ class RealtimeSettings:
     tool_choice: str | dict[str, Any] | None = None
     language: str | None = None
     speed: float | None = None
+    reply_tokens: int | None = None
+    idle_seconds: float | None = None  # of the caller's silence, after which the model speaks up
     detection: TurnDetection = field(default_factory=TurnDetection)
     sampling: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # a dialect's own options
@@ -52,18 +52,23 @@ class RealtimeSettings:
         """Whether the model answers when the caller's turn ends, as opposed to taking its own turns."""
         return "detection" in self.model.settings
 
+    @property
+    def held_bytes(self) -> int:
+        return self.voice.voice[0].nbytes if isinstance(self.voice, _Clip) else 0
+
     def options(self) -> dict[str, Any]:
         """The settings for the engine, which refuses by name what the model lacks."""
         voice = self.voice.voice if isinstance(self.voice, _Clip) else self.voice
         options = {"instructions": self.instructions, "voice": voice, "audio": self.audio, "tools": self.tools or None}
-        options |= {name: getattr(self, name) for name in ("tool_choice", "language", "speed")}
+        options |= {name: getattr(self, name) for name in ("tool_choice", "language", "speed", "reply_tokens")}
         return (
             options | self.sampling | self.extra | {"live": True, "detection": self.detection if self.detects else None}
         )
 
     def wire_settings(self) -> dict[str, Any]:
         """The settings that the engine never sees."""
-        return {"input": self.input, "output": self.output} | ({} if self.detects else {"detection": self.detection})
+        own: dict[str, Any] = {"input": self.input, "output": self.output, "idle_seconds": self.idle_seconds}
+        return own | ({} if self.detects else {"detection": self.detection})
 
     def same_options(self, other: Self) -> bool:
         return self == replace(other, **self.wire_settings())
@@ -87,23 +92,31 @@ class RealtimeSettings:
             if holder.values.get("voice") is not None:
                 changes["voice"] = voice_field(self.model, holder)
         for holder in (session, session.object("extra_body")):
-            if clip := await inline_voice(self.model, holder):
-                changes["voice"] = _Clip(clip)
             for name in ("tools", "realtime_tools"):
-                changes |= {"tools": holder.items(name)} if name in holder else {}
-        if session.values.get("tool_choice") is not None and "tool_choice" in self.model.settings:
-            changes["tool_choice"] = session.values["tool_choice"]
+                changes |= {"tools": read_tools(self.model, holder, name)} if name in holder else {}
+        if (choice := read_tool_choice(self.model, session)) is not None:
+            changes["tool_choice"] = choice
         for holder in (session.object("input_audio_transcription"), inward.object("transcription")):
-            if (language := holder.text("language", 32)) and "language" in self.model.settings:
+            if (language := _language(holder)) and "language" in self.model.settings:
                 changes["language"] = language
+        for name in ("max_output_tokens", "max_response_output_tokens"):
+            if (given := session.values.get(name)) is not None and "reply_tokens" in self.model.settings:
+                changes["reply_tokens"] = (
+                    None if given == "inf" else session.number(name, least=1, most=10**6, whole=True)
+                )
         for name in ("modalities", "output_modalities"):
             if modalities := session.items(name):
                 if any(modality not in ("audio", "text") for modality in modalities):
-                    raise InvalidInput(f"{session.path(name)} may hold only audio and text, not {modalities!r}")
+                    raise InvalidInput(f"{session.path(name)} may hold only audio and text")
                 changes["audio"] = "audio" in modalities
         for holder in (session, inward):
             if "turn_detection" in holder:
                 changes["detection"] = _detection(holder)
+                idle_ms = holder.object("turn_detection").number("idle_timeout_ms", most=10**7)
+                changes["idle_seconds"] = idle_ms / 1000 if idle_ms and self.detects else None
+        for holder in (session, session.object("extra_body")):  # last, as it is the slowest to read
+            if clip := await inline_voice(self.model, holder):
+                changes["voice"] = _Clip(clip)
         return replace(self, **changes)
 
     def report(self, flat: bool, default_instructions: str | None) -> dict[str, Any]:
@@ -121,17 +134,21 @@ class RealtimeSettings:
                 "sample_rate_hz": self.input.rate,
                 "input_audio_transcription": transcription,
                 "turn_detection": self._turn_detection(),
-                "max_response_output_tokens": "inf",
+                "max_response_output_tokens": self.reply_tokens or "inf",
             }
-        inward = {"format": _type(self.input), "transcription": transcription, "turn_detection": self._turn_detection()}
+        inward = {
+            "format": format_report(self.input),
+            "transcription": transcription,
+            "turn_detection": self._turn_detection(),
+        }
         return shared | {
             "type": "realtime",
             "output_modalities": ["audio" if self.audio else "text"],
             "audio": {
                 "input": inward,
-                "output": {"format": _type(self.output), "voice": self.voice_name, "speed": self.speed or 1.0},
+                "output": {"format": format_report(self.output), "voice": self.voice_name, "speed": self.speed or 1.0},
             },
-            "max_output_tokens": "inf",
+            "max_output_tokens": self.reply_tokens or "inf",
         }
 
     @property
@@ -145,39 +162,25 @@ class RealtimeSettings:
             stops = self.detection.interrupt and Watch in self.model.notes
             return {"type": "semantic_vad", "eagerness": "auto", "create_response": True, "interrupt_response": stops}
         answers = {"create_response": self.detection.respond, "interrupt_response": self.detection.interrupt}
-        if self.detection.semantic and self.model.judges_turns:
+        if self.detection.semantic and self.model.judges_turns and not self.idle_seconds:
             eagerness = next(name for name, pause in _EAGERNESS.items() if pause == self.detection.silence_seconds)
             return {"type": "semantic_vad", "eagerness": eagerness, **answers}
         return {
             "type": "server_vad",
             "threshold": self.detection.threshold,
             "prefix_padding_ms": _PREFIX_MS,
+            "idle_timeout_ms": self.idle_seconds and round(self.idle_seconds * 1000),
             "silence_duration_ms": round(self.detection.silence_seconds * 1000),
             **answers,
         }
 
 
-def read_format(old: Format, nested: JsonFields, flat: JsonFields, name: str) -> Format:
-    """Reads an audio format. `nested` may hold a `format`, as an object or a name, and a `sample_rate_hz`."""
-    if isinstance(nested.values.get("format"), dict):
-        form = nested.object("format")
-        encoding, rate = _TYPES.get(form.choice("type", _TYPES) or ""), read_rate(form, "rate")
-    else:
-        encoding, rate = nested.choice("format", WIDTHS) or flat.choice(name, WIDTHS), None
-    encoding = encoding or old.encoding
-    if WIDTHS[encoding] == 1:
-        return Format(encoding, 8000)
-    return Format(encoding, rate or read_rate(nested) or (OPENAI.rate if WIDTHS[old.encoding] == 1 else old.rate))
-
-
-def read_rate(fields: JsonFields, name: str = "sample_rate_hz") -> int | None:
-    rate: int | None = fields.number(name, least=MIN_RATE, most=MAX_RATE, whole=True)
-    return rate
-
-
-def _type(form: Format) -> dict[str, Any]:
-    name = next((name for name, encoding in _TYPES.items() if encoding == form.encoding), form.encoding)
-    return {"type": name} | ({"rate": form.rate} if WIDTHS[form.encoding] > 1 else {})
+def _language(transcription: JsonFields) -> str | None:
+    """The language that a client expects. Given several, the model finds out which."""
+    languages = transcription.listed("languages")
+    if len(languages.values) > 1:
+        return "auto"
+    return transcription.text("language", 32) or languages.text("languages[0]", 32)
 
 
 def _sampling(session: JsonFields) -> dict[str, Any]:

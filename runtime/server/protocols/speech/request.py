@@ -1,6 +1,5 @@
 """What the two speech routes share: a request's settings, and one response as encoded bytes."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,11 +9,12 @@ from antiphon.model_defs.base.settings import Settings
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Audio, Done, Reason, ResponseEnd
 from antiphon.scheduler.session import Kind
+from antiphon.server.engine.interface import ModelInfo, Refused
+from antiphon.server.engine.remote_session import RemoteSession
 from antiphon.server.errors import Unavailable
 from antiphon.server.protocols.voices import voice_field
-from antiphon.server.transport.json_fields import JsonFields
-from antiphon.server.worker.interface import ModelInfo, Refused
-from antiphon.server.worker.remote_session import RemoteSession
+from antiphon.server.tasks import in_thread
+from antiphon.server.transport.json_fields import NAME_CHARACTERS, JsonFields
 
 CHUNK_BYTES = 2**15  # as a line of base64, it still fits what aiohttp will read
 
@@ -29,7 +29,7 @@ class SpeechRequest:
     format: Format
     rate: int
     speed: float
-    settings: dict[str, Any]  # for `WorkerClient.open`
+    settings: dict[str, Any]  # for `EngineClient.open`
 
     @classmethod
     def of(cls, model: ModelInfo, fields: JsonFields, default_format: Format, own_fields: Collection[str]) -> Self:
@@ -38,7 +38,7 @@ class SpeechRequest:
             raise Unsupported(f"{model.name} holds conversations, and does not read text aloud: use /v1/realtime")
         for name, value in fields.values.items():
             if value and name not in (*_FIELDS, *_UNUSED, *own_fields):
-                raise Unsupported(f"{model.name} takes no {name} when it reads aloud")
+                raise Unsupported(f"{model.name} takes no {name[:NAME_CHARACTERS]} when it reads aloud")
         if (task := fields.text("task_type")) not in (None, "CustomVoice"):
             raise Unsupported(f"{model.name} has only named voices, so task_type must be CustomVoice, not {task!r}")
         format = Format(fields.choice("response_format", list(Format)) or default_format)
@@ -47,7 +47,6 @@ class SpeechRequest:
         seed = fields.number("seed", least=-(2**63), most=2**63 - 1, whole=True)
         settings = {
             "read_aloud": True,
-            "live": True,  # so that it is scheduled by its playback, and not behind every call
             "voice": voice_field(model, fields, "speaker" if fields.values.get("voice") is None else "voice"),
             "seed": seed and seed % 2**63,
         }
@@ -60,24 +59,30 @@ class SpeechRequest:
             settings[name] = extra.number(name, least=declared.range.least, whole=declared.type is int)
         return cls(format, rate, fields.number("speed", least=0.25, most=4) or 1, settings)
 
-    async def respond(self, session: RemoteSession, send: Callable[[bytes], Awaitable[None]]) -> Reason | None:
-        """Sends the session's next response as one container. None if the session has ended well, with no more."""
-        encoder = Encoder(self.format, self.rate, self.speed)
+    def encoder(self, whole: bool = False) -> Encoder:
+        return Encoder(self.format, self.rate, self.speed, whole)
 
-        async def encode(step: Callable[..., bytes], *arguments: object) -> None:
-            data = step(*arguments) if encoder.is_cheap else await asyncio.to_thread(step, *arguments)
-            for start in range(0, len(data), CHUNK_BYTES):
-                await send(data[start : start + CHUNK_BYTES])
 
-        async for event in session:
-            match event:
-                case Audio():
-                    await encode(encoder.push, event.samples, event.rate)
-                case ResponseEnd():
-                    await encode(encoder.finish)
-                    return event.reason
-                case Refused():
-                    raise event.error
-                case Done() if event.reason not in (Reason.COMPLETE, Reason.CAPPED):
-                    raise event.error or Unavailable("the server is shutting down")
-        return None
+async def respond(session: RemoteSession, encoder: Encoder, send: Callable[[bytes], Awaitable[None]]) -> Reason | None:
+    """Sends the session's next response as one container. None if the session has ended well, with no more.
+
+    `send` gets each step's bytes, even if there are none.
+    """
+
+    async def encode(step: Callable[..., bytes], *arguments: object) -> None:
+        data = step(*arguments) if encoder.is_cheap else await in_thread(None, step, *arguments)
+        for start in range(0, len(data) or 1, CHUNK_BYTES):
+            await send(data[start : start + CHUNK_BYTES])
+
+    async for event in session:
+        match event:
+            case Audio():
+                await encode(encoder.push, event.samples, event.rate)
+            case ResponseEnd():
+                await encode(encoder.finish)
+                return event.reason
+            case Refused():
+                raise event.error
+            case Done() if event.reason not in (Reason.COMPLETE, Reason.CAPPED):
+                raise event.error or Unavailable("the server is shutting down")
+    return None

@@ -4,6 +4,7 @@ An utterance is the text up to an `input.done`. It is spoken in pieces, each one
 """
 
 import asyncio
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -13,17 +14,19 @@ from starlette.websockets import WebSocket
 from antiphon.audio.encoders import Format
 from antiphon.model_defs.text.phrases import Phrase, Phraser
 from antiphon.scheduler.errors import AntiphonError, Closed, InvalidInput, QueueFull, Unsupported
-from antiphon.server.errors import Unavailable, code_of, message_of
-from antiphon.server.protocols.speech.request import SpeechRequest
+from antiphon.scheduler.events import Reason
+from antiphon.server.engine.interface import ModelInfo
+from antiphon.server.engine.remote_session import RemoteSession
+from antiphon.server.errors import TooFast, Unavailable, code_of, message_of
+from antiphon.server.protocols.speech.request import SpeechRequest, respond
 from antiphon.server.tasks import until_first
 from antiphon.server.transport.json_fields import JsonFields
 from antiphon.server.transport.sockets import Socket, accepted
-from antiphon.server.worker.interface import ModelInfo
-from antiphon.server.worker.remote_session import RemoteSession
 
 SPLIT_CHARACTERS = 128  # at a time, with a turn for other sockets in between
+MOST_WAITING = 10_000
 
-_TYPES = ("session.config", "input.text", "input.done", "session.close")
+_TYPES = ("session.config", "input.text", "input.done", "input.cancel", "session.close")
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,17 @@ class _Config:
         split = message.choice("split_granularity", ("none", "sentence", "clause")) or "none"
         return cls(request, bool(message.flag("stream_audio")), split)
 
+    def phraser(self) -> Phraser | None:
+        return None if self.split == "none" else Phraser(eager=self.split == "clause", english=False)
+
 
 @dataclass(slots=True)
 class _Piece:
     place: dict[str, int]  # its two indices
     text: str = ""
     sent_bytes: int | None = None  # None before its `audio.start`
-    after: deque[dict[str, Any]] = field(default_factory=deque)  # each `session.done` that waits for it
+    cancelled: bool = False
+    after: deque[dict[str, Any]] = field(default_factory=deque)  # the messages that wait for it
 
 
 async def converse(websocket: WebSocket) -> None:
@@ -52,10 +59,10 @@ async def converse(websocket: WebSocket) -> None:
         message = await socket.receive(opening=True)
         if message.text("type") != "session.config":
             raise InvalidInput("the first message must be session.config")
-        config: _Config | None = _Config.of(socket.worker.model, message)
+        config: _Config | None = _Config.of(socket.worker.engine.model, message)
         utterance = 0
         while config:
-            async with socket.worker.open("speech_stream", **config.request.settings) as session:
+            async with socket.worker.engine.open("speech_stream", **config.request.settings, live=True) as session:
                 stream = _Stream(socket, session, config, utterance)
                 await until_first(stream.read(), stream.write())
                 config, utterance = stream.next_config, stream.utterance
@@ -72,7 +79,7 @@ class _Stream:
         self.utterance = utterance
         self.next_config: _Config | None = None
         self._socket, self._session, self._config = socket, session, config
-        self._phraser = None if config.split == "none" else Phraser(eager=config.split == "clause", english=False)
+        self._phraser = config.phraser()
         self._pieces: deque[_Piece] = deque()  # asked for, and not yet sent whole
         self._growing: _Piece | None = None  # the last of them, until its commit
         self._held = ""  # of an utterance that is neither split nor streamed
@@ -89,12 +96,14 @@ class _Stream:
         await asyncio.Future()  # the client's later messages are for the next config
 
     async def _take(self, message: JsonFields) -> None:
-        model = self._socket.worker.model
+        model = self._socket.worker.engine.model
         match message.required("type", message.choice("type", _TYPES)):
             case "input.text":
-                await self._add(message.required("text", message.text("text")), model.limits.input_characters)
+                await self._add(message.required("text", message.text("text", math.inf)), model.limits.input_characters)
             case "input.done":
                 await self._end_utterance()
+            case "input.cancel":
+                await self._cancel()
             case "session.config":
                 if self._characters:
                     raise InvalidInput("session.config cannot change an utterance that has begun: send input.done")
@@ -110,8 +119,9 @@ class _Stream:
         self._characters += len(text)
         if self._phraser:
             for start in range(0, len(text), SPLIT_CHARACTERS):
+                if start:
+                    await asyncio.sleep(0)
                 self._say_each(self._phraser.feed(text[start : start + SPLIT_CHARACTERS]))
-                await asyncio.sleep(0)
         elif self._config.streams:
             self._say(text)
         else:
@@ -124,10 +134,27 @@ class _Stream:
         done = {"type": "session.done", "utterance_index": self.utterance, "total_sentences": self._sentences}
         self.utterance += 1
         self._held, self._sentences, self._characters = "", 0, 0
+        await self._send_in_turn(done)
+
+    async def _cancel(self) -> None:
+        """Drops all that is not yet sent. An utterance that has begun ends, as by `input.done`."""
+        self._commit()
+        for piece in self._pieces:
+            piece.cancelled = True
         if self._pieces:
-            self._pieces[-1].after.append(done)
+            self._session.cancel()
+        self._held, self._phraser = "", self._config.phraser()
+        if self._characters:
+            await self._end_utterance()
+        await self._send_in_turn({"type": "input.cancelled"})
+
+    async def _send_in_turn(self, message: dict[str, Any]) -> None:
+        if not self._pieces:
+            await self._socket.send(message)
+        elif len(after := self._pieces[-1].after) < MOST_WAITING:
+            after.append(message)
         else:
-            await self._socket.send(done)
+            raise TooFast(f"{MOST_WAITING:,} empty utterances and cancels are waiting behind one piece")
 
     def _say_each(self, phrases: list[Phrase]) -> None:
         for phrase in phrases:
@@ -151,11 +178,13 @@ class _Stream:
 
     async def write(self) -> None:
         try:
-            while reason := await self._config.request.respond(self._session, self._audio):
-                await self._end_piece(error=False, reason=reason)
+            while reason := await respond(self._session, self._config.request.encoder(), self._audio):
+                await self._end_piece(error=False, reason=Reason.CANCELLED if self._pieces[0].cancelled else reason)
                 while self._pieces[0].after:
                     await self._socket.send(self._pieces[0].after.popleft())
                 self._pieces.popleft()
+                if self._pieces and self._pieces[0].cancelled:
+                    self._session.cancel()
         except AntiphonError:
             if self._pieces:
                 await self._end_piece(error=True, reason="error")
@@ -164,16 +193,20 @@ class _Stream:
             raise Unavailable("the server is shutting down")
 
     async def _audio(self, data: bytes) -> None:
+        piece = self._pieces[0]
+        if data and not piece.cancelled:
+            await self._start_piece()
+            piece.sent_bytes = (piece.sent_bytes or 0) + len(data)
+            await self._socket.send(data)
+
+    async def _start_piece(self) -> None:
         piece, request = self._pieces[0], self._config.request
         if piece.sent_bytes is None:
             piece.sent_bytes = 0
             about = {"sentence_text": piece.text.strip(), "format": request.format, "sample_rate": request.rate}
             await self._socket.send({"type": "audio.start", **piece.place, **about})
-        if data:
-            piece.sent_bytes += len(data)
-            await self._socket.send(data)
 
     async def _end_piece(self, **outcome: object) -> None:
-        await self._audio(b"")  # a piece with no sound has not had its `audio.start`
+        await self._start_piece()  # a piece with no sound has not had its `audio.start`
         piece = self._pieces[0]
         await self._socket.send({"type": "audio.done", **piece.place, "total_bytes": piece.sent_bytes, **outcome})

@@ -1,5 +1,7 @@
-"""One session in the worker process."""
+"""One session in the engine's process."""
 
+import math
+import time
 from collections import deque
 from collections.abc import Coroutine
 from typing import Any
@@ -12,24 +14,32 @@ from antiphon.scheduler.errors import AntiphonError, Closed
 from antiphon.scheduler.events import Audio, Event, ResponseEnd, ResponseStarted, Text, ToolCall
 from antiphon.scheduler.inputs import Note, Request
 from antiphon.scheduler.session import Kind, SessionPlan
-from antiphon.server.worker.interface import WINDOW, Asked, FromWorker, Message, Refused, SessionCommands, dispatch
+from antiphon.server.channel import Message, dispatch
+from antiphon.server.engine.interface import WINDOW, Asked, FromEngine, Refused, SessionCommands
+from antiphon.server.errors import forget_frames
 
 REMEMBERED_RESPONSES = 64  # that can still be truncated
 
 
-class WorkerSession(SessionCommands):
-    """Starts a session, carries out the server's commands on it, and forwards its events."""
+class HostedSession(SessionCommands):
+    """Starts a session, carries out a worker's commands on it, and forwards its events."""
 
-    def __init__(self, key: int, backend: Backend, plan: SessionPlan, client: FromWorker, waker: LoopWaker) -> None:
+    def __init__(self, key: int, backend: Backend, plan: SessionPlan, client: FromEngine, waker: LoopWaker) -> None:
         self._key, self._backend, self._plan, self._client = key, backend, plan, client
         self._session = backend.start(plan)
-        self._wake = lambda: waker.call_soon(self._woken)
+        self.live = plan.live
+        self.silent_since = time.monotonic()  # infinite once it has had something to hear or to say
+        self._waker = waker
         self._credit = WINDOW  # events that it may send before the server has read more
         self._waiting = False  # for the engine to call `_wake`
         self._held = self._closed = False  # `_held` is for as long as it is being opened again
         self._ends = 0  # of responses, sent so far. It is also the number of the present one
         self._responses: deque[tuple[int, Request]] = deque(maxlen=REMEMBERED_RESPONSES)
         self._pump()
+
+    @property
+    def done(self) -> bool:
+        return self._session.done is not None
 
     def run(self, command: Message) -> None:
         """Carries out a command. If it is refused, a `Refused` event says so."""
@@ -39,12 +49,14 @@ class WorkerSession(SessionCommands):
             pass
         except AntiphonError as error:
             name, arguments = command
-            self._send(Refused(error, arguments[0] if name == "ask" else None))
+            self._send(Refused(forget_frames(error), arguments[0] if name == "ask" else None))
 
     def audio(self, samples: bytes) -> None:
-        self._session.send(np.frombuffer(samples, np.float32), self._plan.input_rate)
+        self.silent_since = math.inf
+        self._session.send_samples(np.frombuffer(samples, np.float32))
 
     def text(self, text: str) -> None:
+        self.silent_since = math.inf
         self._session.send_segment(text)
 
     def note(self, note: Note) -> None:
@@ -54,6 +66,7 @@ class WorkerSession(SessionCommands):
         self._session.commit()
 
     def ask(self, tag: object) -> None:
+        self.silent_since = math.inf
         self._session.ask(tag)
 
     def finish(self) -> None:
@@ -82,6 +95,11 @@ class WorkerSession(SessionCommands):
         self._session.begin_closing()
         return self._session.aclose()
 
+    async def end(self, error: AntiphonError) -> None:
+        """Ends it with an error, and waits until its slot and pages are free."""
+        self._session.end(error)
+        await self._session.aclose()
+
     async def reopen(self, plan: SessionPlan, replay: list[Message]) -> bool:
         """Starts the session again with another plan, and gives it `replay`. False if it has begun to answer that.
 
@@ -105,6 +123,9 @@ class WorkerSession(SessionCommands):
             self._woken()
         return True
 
+    def _wake(self) -> None:
+        self._waker.call_soon(self._woken)
+
     def _woken(self) -> None:
         self._waiting = False
         self._pump()
@@ -115,6 +136,9 @@ class WorkerSession(SessionCommands):
             if not event:
                 self._waiting = True
                 return
+            if type(event) is Audio and self._responses and self._responses[-1][0] == self._ends:
+                self._send(event)
+                continue
             request = self._session.reading
             begun = self._responses and self._responses[-1][0] == self._ends
             if request and not begun and isinstance(event, ResponseStarted | Audio | Text | ToolCall | ResponseEnd):

@@ -1,12 +1,13 @@
-"""Every message between the server's process and the worker, as the methods of typed interfaces.
+"""Every message to and from the engine's process, as the methods of typed interfaces.
 
-The sender calls a method on a `stub`, and the receiver implements the same interface, so mypy checks both ends.
 Neither this module nor anything in a message may import torch.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+from prometheus_client import Metric
 
 from antiphon.model_defs.base.settings import Declaration
 from antiphon.scheduler.errors import AntiphonError
@@ -14,11 +15,10 @@ from antiphon.scheduler.events import Event
 from antiphon.scheduler.inputs import Note, PictureFormat
 from antiphon.scheduler.limits import Limits
 from antiphon.scheduler.session import Kind
+from antiphon.server.channel import Message
 from antiphon.server.config import Config
 
 WINDOW = 16  # a session's events on their way to its socket. The rest wait in its output buffer, which then pauses it
-
-Message = tuple[str, tuple[Any, ...]]  # a method's name, and its arguments
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class ModelInfo:
     voices: tuple[str, ...]
     generated: bool  # its weights are noise
     limits: Limits
+    unit_seconds: float
+    dictation: "ModelInfo | None" = None  # of its sessions that only transcribe
 
 
 @dataclass(slots=True)
@@ -57,7 +59,7 @@ class Refused(Event):
 
 
 class SessionCommands(Protocol):
-    """Commands to one session in the worker, which `RemoteSession` explains. Samples are bytes, which pickle faster."""
+    """Commands to one session in the engine, which `RemoteSession` explains. Samples are bytes, which pickle faster."""
 
     def audio(self, samples: bytes, /) -> None: ...
     def text(self, text: str, /) -> None: ...
@@ -71,49 +73,37 @@ class SessionCommands(Protocol):
     def credit(self, events: int, /) -> None: ...
 
 
-class WorkerRequests(Protocol):
-    """Requests that the worker answers. A session's `key` is chosen by the server."""
+class EngineRequests(Protocol):
+    """A worker's requests. It chooses each session's `key`."""
 
-    async def load(self, config: Config, /) -> ModelInfo: ...
     async def open(self, key: int, settings: dict[str, Any], /) -> None: ...
     async def revise(self, key: int, settings: dict[str, Any], replay: list[Message] | None, /) -> bool: ...
-    async def measure(self) -> bytes: ...
 
 
-class ToWorker(Protocol):
-    """The messages that the channel carries to the worker."""
+class ToEngine(Protocol):
+    """A worker's messages that get no answer."""
 
-    def request(self, number: int, request: Message, /) -> None: ...  # one of `WorkerRequests`
     def command(self, key: int, command: Message, /) -> None: ...  # one of `SessionCommands`
     def reserve(self, key: int, /) -> None: ...
     def close(self, key: int, /) -> None: ...
 
 
-class FromWorker(Protocol):
-    """The messages that the channel carries back to the server."""
+class FromEngine(Protocol):
+    """The engine's messages to a worker."""
 
-    def answer(self, number: int, result: object, error: AntiphonError | None, /) -> None: ...
     def event(self, key: int, event: Event, /) -> None: ...
     def audio(self, key: int, samples: bytes, rate: int, /) -> None: ...
     def cancelled(self, key: int, serial: int, /) -> None: ...
 
 
-class _Stub:
-    def __init__(self, send: Callable[[Message], object]) -> None:
-        self._send = send
-
-    def __getattr__(self, name: str) -> Callable[..., object]:
-        send = self._send
-        method = vars(self)[name] = lambda *arguments: send((name, arguments))
-        return method
+class Loaded(NamedTuple):
+    model: ModelInfo
+    slowest_step_seconds: float  # of the warm-up
 
 
-def stub(send: Callable[[Message], object]) -> Any:
-    """An object whose every method call becomes a message for `send`. Annotate it with its interface."""
-    return _Stub(send)
+class EngineControl(Protocol):
+    """The supervisor's requests."""
 
-
-def dispatch(receiver: object, message: Message) -> Any:
-    """Calls the method that a stub's message stands for."""
-    name, arguments = message
-    return getattr(receiver, name)(*arguments)
+    async def load(self, config: Config, address: str, /) -> Loaded: ...  # workers can then connect there
+    async def pulse(self) -> int: ...
+    async def measure(self) -> list[Metric]: ...

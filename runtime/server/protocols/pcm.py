@@ -1,17 +1,18 @@
-"""Audio as Realtime carries it: PCM and G.711, with no container."""
+"""Audio as Realtime and Live carry it: PCM and G.711, with no container."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from antiphon.audio.files import pcm16
-from antiphon.audio.intake import Intake
+from antiphon.audio.intake import MAX_RATE, MIN_RATE, Intake
 from antiphon.scheduler.events import Audio, Samples
+from antiphon.server.transport.json_fields import JsonFields
 
 DELTA_BYTES = 192_000  # stock clients drop a socket whose message passes 1 MiB
 WIDTHS = {"pcm16": 2, "pcm_f32le": 4, "g711_ulaw": 1, "g711_alaw": 1}
+_TYPES = {"audio/pcm": "pcm16", "audio/pcmu": "g711_ulaw", "audio/pcma": "g711_alaw"}
 
 
 def _g711_levels() -> dict[str, NDArray[np.int16]]:
@@ -44,6 +45,9 @@ class Format(NamedTuple):
         return size / WIDTHS[self.encoding] / self.rate
 
 
+OPENAI = Format("pcm16", 24_000)
+
+
 class Decoder:
     def __init__(self) -> None:
         self._carried = b""  # of a float. The session carries the odd byte of 16-bit PCM
@@ -64,17 +68,40 @@ class Encoder:
         self.format = form
         self._resampler = Intake(form.rate)
 
-    def encode(self, audio: Audio) -> Iterator[bytes]:
+    def encode(self, audio: Audio) -> list[bytes]:
         samples = audio.samples
         if audio.rate != self.format.rate:
             samples = self._resampler.push(np.nan_to_num(samples).clip(-1, 1), audio.rate, lambda seconds: None)
         return self._deltas(samples)
 
-    def flush(self) -> Iterator[bytes]:
+    def flush(self) -> list[bytes]:
         return self._deltas(self._resampler.flush())
 
-    def _deltas(self, samples: Samples) -> Iterator[bytes]:
+    def _deltas(self, samples: Samples) -> list[bytes]:
         encoding = self.format.encoding
         coded: NDArray[Any] = samples.astype("<f4") if encoding == "pcm_f32le" else pcm16(samples)
         data = (_BYTES[encoding][coded.astype(np.int32) + 32768] if encoding in _BYTES else coded).tobytes()
-        return (data[start : start + DELTA_BYTES] for start in range(0, len(data), DELTA_BYTES))
+        return [data[start : start + DELTA_BYTES] for start in range(0, len(data), DELTA_BYTES)]
+
+
+def read_format(old: Format, nested: JsonFields, flat: JsonFields, name: str) -> Format:
+    """Reads an audio format. `nested` may hold a `format`, as an object or a name, and a `sample_rate_hz`."""
+    if isinstance(nested.values.get("format"), dict):
+        form = nested.object("format")
+        encoding, rate = _TYPES.get(form.choice("type", _TYPES) or ""), read_rate(form, "rate")
+    else:
+        encoding, rate = nested.choice("format", WIDTHS) or flat.choice(name, WIDTHS), None
+    encoding = encoding or old.encoding
+    if WIDTHS[encoding] == 1:
+        return Format(encoding, 8000)
+    return Format(encoding, rate or read_rate(nested) or (OPENAI.rate if WIDTHS[old.encoding] == 1 else old.rate))
+
+
+def read_rate(fields: JsonFields, name: str = "sample_rate_hz") -> int | None:
+    rate: int | None = fields.number(name, least=MIN_RATE, most=MAX_RATE, whole=True)
+    return rate
+
+
+def format_report(form: Format) -> dict[str, Any]:
+    name = next((name for name, encoding in _TYPES.items() if encoding == form.encoding), form.encoding)
+    return {"type": name} | ({"rate": form.rate} if WIDTHS[form.encoding] > 1 else {})

@@ -1,6 +1,5 @@
-"""A session as the protocols see it, from the server's process."""
+"""A session as the protocols see it, from a worker's process."""
 
-import asyncio
 import logging
 import time
 from collections import deque
@@ -19,17 +18,10 @@ from antiphon.scheduler.errors import AntiphonError, Closed, QueueFull, Unsuppor
 from antiphon.scheduler.events import Audio, Done, Event, Reason, ResponseEnd, Samples, SpeechBoundary, Text, TurnReport
 from antiphon.scheduler.inputs import Note, Picture
 from antiphon.scheduler.session import Kind
+from antiphon.server.channel import Channel, Message, stub
+from antiphon.server.engine.interface import WINDOW, EngineRequests, ModelInfo, Refused, SessionCommands, ToEngine
 from antiphon.server.metrics import Metrics
-from antiphon.server.worker.interface import (
-    WINDOW,
-    Message,
-    ModelInfo,
-    Refused,
-    SessionCommands,
-    ToWorker,
-    WorkerRequests,
-    stub,
-)
+from antiphon.server.tasks import Signal, in_thread
 
 QUICK_BYTES = 2**17  # of audio: more is resampled on a thread
 REPLAY_SECONDS = 10  # of input, kept for a session that is opened again with other settings
@@ -66,44 +58,42 @@ class _Replay:
 
 
 class RemoteSession:
-    """A session in the worker. Iterate it for its events, up to `Done`, with `Asked` and `Refused` among them.
+    """A session in the engine. Iterate it for its events, up to `Done`, with `Asked` and `Refused` among them.
 
     A refusal that only the engine can know of, such as a full queue, comes as a `Refused` and is not raised.
     """
 
-    def __init__(
-        self,
-        key: int,
-        kind: Kind,
-        model: ModelInfo,
-        worker: ToWorker,
-        requests: WorkerRequests,
-        writable: asyncio.Event,
-        metrics: Metrics,
-    ) -> None:
+    def __init__(self, key: int, kind: Kind, model: ModelInfo, channel: Channel, metrics: Metrics) -> None:
         self.key, self.kind = key, kind
         self.done: Done | None = None  # once it has arrived
         self.finished = False  # it has had its sentinel
         self.response = 0  # the number of the response that is being read
         self.heard_seconds = self.spoken_seconds = 0.0
         self.underruns = 0
-        self.seed: int | None = None
+        self._seed: int | None = None
         self.first_audio_seconds: float | None = None  # of its first response
-        self._model, self._worker, self._requests = model, worker, requests
-        self._writable, self._metrics = writable, metrics
-        self._replay = _Replay(partial(worker.command, key), model.input_rate)
+        self._model, self._writable, self._metrics = model, channel.writable, metrics
+        self._engine: ToEngine = stub(channel.send)
+        self._requests: EngineRequests = stub(channel.request)
+        self._replay = _Replay(partial(self._engine.command, key), model.input_rate)
         self._input: SessionCommands = stub(self._replay.send)
-        self._control: SessionCommands = stub(partial(worker.command, key))  # what is never replayed
+        self._control: SessionCommands = stub(partial(self._engine.command, key))  # what is never replayed
         self._intake = Intake(model.input_rate)
         self._events: deque[Event] = deque()
-        self._arrived = asyncio.Event()
+        self._arrived = Signal()
         self._owed = 0  # credit
         self._cancels = 0
         self._dropping = False  # between a cancel and the engine's word that it has taken effect
         self._read_seconds = 0.0  # of the present response
         self._asked_at: float | None = None
         self._playout = Playout()
+        self._played_at = 0.0  # when the audio that has been read will have been played
         self._due = 0  # responses that were asked for and have not ended
+
+    @property
+    def playing(self) -> bool:
+        """Whether, by the clock, the client is still playing audio."""
+        return time.monotonic() < self._played_at
 
     async def send_audio(self, data: NDArray[Any] | bytes, rate: int) -> None:
         """Sends samples, or bytes of 16-bit PCM."""
@@ -113,17 +103,18 @@ class RemoteSession:
         if (data.nbytes if isinstance(data, np.ndarray) else len(data)) > QUICK_BYTES:
             intake, self._intake = self._intake, Intake(self._model.input_rate)  # a drain may flush it meanwhile
             try:
-                samples = await asyncio.to_thread(intake.push, data, rate, self._check_length)
+                samples = await in_thread(None, intake.push, data, rate, self._check_length)
             finally:
                 self._intake = intake
         else:
             samples = self._intake.push(data, rate, self._check_length)
         self._put_audio(samples)
-        await self._writable.wait()
+        if not self._writable.is_set():
+            await self._writable.wait()
 
     async def read_picture(self, data: bytes) -> NDArray[np.uint8]:
         """Decodes a JPEG or PNG for `show`, on a thread."""
-        return await asyncio.to_thread(read_picture, data, require_sight(self._model.name, self._model.picture_format))
+        return await in_thread(None, read_picture, data, require_sight(self._model.name, self._model.picture_format))
 
     async def show(self, pixels: NDArray[np.uint8]) -> None:
         self._check_open()
@@ -183,18 +174,19 @@ class RemoteSession:
 
     def truncate(self, response: int, seconds: float) -> None:
         """Reports that only this much of that response was played."""
+        self._played_at = 0.0
         self._control.truncate(response, seconds)
 
     async def revise(self, **settings: Any) -> bool:
         """Replaces the session's settings. False if it is too late for its model to change them."""
         self._check_open()
         idle = self.kind is Kind.SPEECH and not self._due
-        in_place = self._model.revises and settings.get("seed") == self.seed  # a seed belongs to the slot
+        in_place = self._model.revises and settings.get("seed") == self._seed  # a seed belongs to the slot
         if not (in_place or idle or (self._replay.kept is not None and not self._due)):
             return False
         replay = None if in_place else list(self._replay.kept or ())
         if in_time := await self._requests.revise(self.key, settings, replay):
-            self.seed = settings.get("seed")
+            self._seed = settings.get("seed")
         return in_time
 
     def abort(self, error: AntiphonError) -> None:
@@ -203,7 +195,7 @@ class RemoteSession:
         self.close()
 
     def close(self) -> None:
-        self._worker.close(self.key)
+        self._engine.close(self.key)
 
     def __aiter__(self) -> Self:
         return self
@@ -212,8 +204,7 @@ class RemoteSession:
         while not self._events:
             if self.done:
                 raise StopAsyncIteration
-            self._arrived.clear()
-            await self._arrived.wait()
+            await self._arrived.next()
         event = self._events.popleft()
         self._give_credit()
         match event:
@@ -240,12 +231,17 @@ class RemoteSession:
                     self._replay.kept = None
         return event
 
-    # Called by `WorkerClient`.
+    # Called by `EngineClient`.
+
+    async def open(self, settings: dict[str, Any]) -> None:
+        self._seed = settings.get("seed")
+        self._engine.reserve(self.key)
+        await self._requests.open(self.key, settings)
 
     def deliver(self, event: Event) -> None:
         if not self.done and self._keeps(event):
             self._events.append(event)
-            self._arrived.set()
+            self._arrived.send()
             if isinstance(event, Done):
                 self.done, self.finished = event, True
 
@@ -295,6 +291,7 @@ class RemoteSession:
             self.underruns += 1
             self._metrics.underruns.inc()
         self._playout.add(now, seconds)
+        self._played_at = self._playout.dry_at or now
         self._read_seconds += seconds
         self.spoken_seconds += seconds
 

@@ -1,0 +1,47 @@
+"""One bound on the memory that the workers hold for clients. At the bound, whoever holds the most gives way."""
+
+from collections.abc import Callable
+from weakref import WeakMethod, WeakSet
+
+from antiphon.scheduler.errors import AtCapacity
+from antiphon.server.peers import Tally
+
+
+class Ledger:
+    """One worker's accounts."""
+
+    def __init__(self, most_bytes: int, held: Tally) -> None:
+        self._most, self._held = most_bytes, held
+        self._accounts: WeakSet[Account] = WeakSet()
+
+    def account(self, give_way: Callable[[AtCapacity], None]) -> "Account":
+        """A new account. `give_way` is a method of its owner's that frees memory, or ends the call with that error."""
+        self._accounts.add(account := Account(self, give_way))
+        return account
+
+    def add(self, size: int) -> None:
+        self._held.add(size)
+        if size > 0 and sum(parts := self._held.parts) > self._most and self._held.own > self._most / len(parts):
+            cause = f"the server holds {self._most:,} bytes for its clients, and this one has the most"
+            max(self._accounts, key=lambda each: each.size).give_way(AtCapacity(f"{cause} (limit: client_bytes)"))
+
+
+class Account:
+    """The bytes that one object holds for a client. They count for as long as that object keeps its account."""
+
+    def __init__(self, ledger: Ledger, give_way: Callable[[AtCapacity], None]) -> None:
+        self.size = 0
+        self._ledger, self._give_way = ledger, WeakMethod(give_way)
+
+    def set(self, size: int) -> None:
+        if more := size - self.size:
+            self.size = size
+            self._ledger.add(more)
+
+    def give_way(self, error: AtCapacity) -> None:
+        self.set(0)
+        if give_way := self._give_way():
+            give_way(error)
+
+    def __del__(self) -> None:
+        self.set(0)

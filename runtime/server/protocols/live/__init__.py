@@ -1,0 +1,1 @@
+"""/v1/live/sessions: OpenAI's Live protocol, which has audio both ways and no turns."""

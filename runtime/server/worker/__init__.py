@@ -1,1 +1,0 @@
-"""The worker process, which holds the engine, and the client through which protocols reach it."""
