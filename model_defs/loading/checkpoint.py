@@ -157,5 +157,9 @@ def reading(what: object) -> Iterator[None]:
         raise WeightsError(f"cannot read {what}: {error}") from error
 
 
+def not_finite(name: str, source: object) -> WeightsError:
+    return WeightsError(f"{name} in {source} holds values that are not finite: the file is damaged")
+
+
 def is_pointer(path: Path) -> bool:
     return path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs")

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.model_defs.loading.checkpoint import reading
+from antiphon.model_defs.loading.checkpoint import not_finite, reading
 from antiphon.scheduler.errors import WeightsError
 
 
 def read_onnx(path: Path) -> tuple[Sequence[Any], dict[str, NDArray[Any]]]:
-    """The graph's nodes, and its initialisers by name. A file that points to other files is refused."""
+    """The graph's nodes, and its initialisers by name. Refuses weights in other files, or not finite."""
     import onnx
 
     with reading(path):
@@ -19,4 +20,9 @@ def read_onnx(path: Path) -> tuple[Sequence[Any], dict[str, NDArray[Any]]]:
         constants = [attribute.t for node in graph.node for attribute in node.attribute]
         if any(tensor.external_data for tensor in (*graph.initializer, *constants)):
             raise WeightsError(f"{path} keeps tensors in other files")
-        return graph.node, {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    for name, array in arrays.items():
+        # A lone infinity is no weight: graphs fill masks and bound ranges with one.
+        if array.dtype.kind == "f" and not (np.isfinite(array) if array.size > 1 else ~np.isnan(array)).all():
+            raise not_finite(name, path)
+    return graph.node, arrays

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from antiphon.kernels.linear import Linear
 from antiphon.model_defs.base.model import Precision
-from antiphon.model_defs.loading.checkpoint import Checkpoint, is_pointer, read_json, reading
+from antiphon.model_defs.loading.checkpoint import Checkpoint, is_pointer, not_finite, read_json, reading
 from antiphon.scheduler.errors import WeightsError
 
 Loaders = Mapping[str, Callable[[], Tensor]]
@@ -75,6 +75,14 @@ class Weights:
         if tensor.shape != shape:
             raise WeightsError(f"{name} in {self.source} has shape {list(tensor.shape)}, not {list(shape)}")
         self._unused.discard(name)
+        return self._finite(name, tensor)
+
+    def _finite(self, name: str, tensor: Tensor) -> Tensor:
+        """Any NaN or infinity shows in the extremes, which take a fiftieth of the time of `isfinite`."""
+        if self._loaders is not None and tensor.is_floating_point() and tensor.numel():
+            values = tensor if tensor.itemsize > 1 else tensor.bfloat16()  # fp8 has no reductions
+            if not all(map(math.isfinite, values.aminmax())):
+                raise not_finite(name, self.source)
         return tensor
 
     def has(self, name: str) -> bool:
@@ -96,7 +104,7 @@ class Weights:
         gain = self.stored(f"{name}.{keys[0]}", shape[0], *[1] * (len(shape) - 1)).float()
         direction = self.stored(f"{name}.{keys[1]}", *shape).float()
         weight: Tensor = direction * (gain / direction.flatten(1).norm(dim=1).view_as(gain))
-        return weight.to(self.device, self.precision.dtype)
+        return self._finite(self._prefix + name, weight).to(self.device, self.precision.dtype)  # a row of zeros is 0/0
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return Linear(weight, bias, int8=self.precision is Precision.INT8)
