@@ -146,24 +146,53 @@ def wav_writer(target: Path | BinaryIO, default_rate: int) -> Iterator[Write]:
 
     The first write sets the rate; `default_rate` is for when there is none.
     """
+    name = target if isinstance(target, Path) else "the audio"
     with ExitStack() as stack:
-        if not isinstance(target, Path):
-            yield stack.enter_context(_wav(target, default_rate, rewind=False))
-            return
-        suffix = target.suffix.lower()
-        if suffix in _UNWRITABLE:
-            raise Unsupported(f"cannot write {target}: {suffix} is not supported; use .wav, {', '.join(_ENCODED)}")
-        try:
-            in_place = target.exists() and not target.is_file()  # a device or a FIFO
-            if in_place and suffix in _ENCODED:
-                raise Unsupported(f"cannot write {target}: {suffix} needs a regular file")
-            file = stack.enter_context(target.open("wb") if in_place else _replacing(target))
-        except OSError as error:
-            raise InvalidInput(f"cannot write {target}: {_reason(error)}") from error
-        if suffix in _ENCODED:
-            yield stack.enter_context(_encoded(file, suffix, default_rate))
-        else:
-            yield stack.enter_context(_wav(file, default_rate, rewind=not in_place))
+        with _writing(name):
+            write = stack.enter_context(_writer(target, default_rate))
+        yield _writing(name)(write)
+        with _writing(name):
+            stack.close()
+
+
+@contextmanager
+def _writing(name: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # the reader has had enough, which is no fault
+        raise
+    except OSError as error:
+        raise InvalidInput(f"cannot write {name}: {_reason(error)}") from error
+
+
+@contextmanager
+def _writer(target: Path | BinaryIO, default_rate: int) -> Iterator[Write]:
+    if not isinstance(target, Path):
+        with _wav(target, default_rate, rewind=False) as write:
+            yield write
+        return
+    suffix = target.suffix.lower()
+    if suffix in _UNWRITABLE:
+        raise Unsupported(f"cannot write {target}: {suffix} is not supported; use .wav, {', '.join(_ENCODED)}")
+    in_place = target.exists() and not target.is_file()  # a device or a FIFO
+    if in_place and suffix in _ENCODED:
+        raise Unsupported(f"cannot write {target}: {suffix} needs a regular file")
+    with (
+        closing_output(target.open("wb")) if in_place else _replacing(target) as file,
+        _encoded(file, suffix, default_rate) if suffix in _ENCODED else _wav(file, default_rate, not in_place) as write,
+    ):
+        yield write
+
+
+@contextmanager
+def closing_output(file: BinaryIO) -> Iterator[BinaryIO]:
+    """Closes a file. After a failed write, closing fails too, and must not hide the first error."""
+    try:
+        yield file
+        file.close()
+    finally:
+        with suppress(OSError):
+            file.close()
 
 
 @contextmanager
@@ -174,7 +203,7 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
     temporary = target.with_name(f".antiphon-{secrets.token_hex(8)}.part")
     file = temporary.open("xb")  # tempfile would make it private to the user
     try:
-        with file:
+        with closing_output(file):
             with suppress(OSError):  # no old file, or a file system without modes
                 shutil.copymode(target, temporary)
             yield file
@@ -216,10 +245,15 @@ def _encoded(file: BinaryIO, suffix: str, default_rate: int) -> Iterator[Write]:
             try:
                 sound = soundfile.SoundFile(os.dup(file.fileno()), "w", rate, 1, format=suffix[1:])
             except soundfile.LibsndfileError as error:
+                _check_room(file)
                 raise Unsupported(f"cannot write {suffix} at {rate} Hz: {error.error_string}") from error
         _check_same_rate(sound.samplerate, rate)
-        for start in range(0, len(samples), _BLOCK_FRAMES):  # the Vorbis encoder puts each write on the stack
-            sound.write(pcm16(samples[start : start + _BLOCK_FRAMES]))
+        try:
+            for start in range(0, len(samples), _BLOCK_FRAMES):  # the Vorbis encoder puts each write on the stack
+                sound.write(pcm16(samples[start : start + _BLOCK_FRAMES]))
+        except (soundfile.LibsndfileError, AssertionError) as error:  # soundfile asserts that no write is short
+            _check_room(file)
+            raise OSError(f"the encoder failed ({error})") from error
 
     try:
         yield write
@@ -228,6 +262,15 @@ def _encoded(file: BinaryIO, suffix: str, default_rate: int) -> Iterator[Write]:
     finally:
         if sound is not None:
             sound.close()
+    _check_room(file)
+
+
+def _check_room(file: BinaryIO) -> None:
+    """Raises the system's error if the file cannot grow. libsndfile hides it, and at a close reports none at all."""
+    end = file.seek(0, os.SEEK_END)
+    file.write(b"\0")
+    file.flush()
+    file.truncate(end)
 
 
 def _check_same_rate(file_rate: int, rate: int) -> None:

@@ -10,7 +10,7 @@ import threading
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon.audio.files import read_audio, wav_writer
+from antiphon.audio.files import closing_output, read_audio, wav_writer
 from antiphon.audio.sound_card import SoundCard
 from antiphon.cli.model_arguments import runtime_arguments
 from antiphon.cli.progress import progress
@@ -199,24 +199,31 @@ def _note(event: Event, report: _Report, write: Write | None, live: bool = False
             raise event.error
 
 
-def _output(arguments: Namespace) -> AbstractContextManager[Write]:
+@contextmanager
+def _output(arguments: Namespace) -> Iterator[Write]:
+    if sys.stdout is None and (arguments.output == "-" or arguments.json):
+        raise InvalidInput(f"standard output is closed, and {'--json' if arguments.json else '-o -'} writes to it")
+    if sys.stdin is None and arguments.text == "-":
+        raise InvalidInput("standard input is closed, and - reads from it")
     if arguments.output.endswith(("/", os.sep)):
         raise InvalidInput(f"{arguments.output} names a folder, and -o needs a file")
     if arguments.output != os.devnull and _same_file(arguments.output, 1):
         arguments.output = "-"
-    target: Path | BinaryIO = Path(arguments.output)
     source = getattr(arguments, "input", None)
     if arguments.output == "-":
         if arguments.json:
             raise InvalidInput("--json and -o - would both write to standard output")
         if sys.stdout.isatty():
             raise InvalidInput("-o - would write audio to the terminal: pipe it to a player, or name a file")
-        target = sys.stdout.buffer
     elif source and _same_file(arguments.output, 0 if source == "-" else source):
         raise InvalidInput(
             f"{arguments.output} is the input, and the answer would replace it: name another file with -o"
         )
-    return wav_writer(target, SILENT_FILE_RATE)
+    with ExitStack() as stack:
+        target: Path | BinaryIO = Path(arguments.output)
+        if arguments.output == "-":  # not sys.stdout, which at exit would try a failed write again
+            target = stack.enter_context(closing_output(open(1, "wb", closefd=False)))  # noqa: SIM115
+        yield stack.enter_context(wav_writer(target, SILENT_FILE_RATE))
 
 
 def _same_file(path: str, other: str | int) -> bool:
