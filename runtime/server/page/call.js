@@ -1,57 +1,64 @@
 // One conversation, in the OpenAI Realtime protocol.
 
+import { Connection } from "./connection.js";
 import { RATE, VOICED, decode, encode, level } from "./pcm.js";
-import { dial } from "./server.js";
+import { explain } from "./problems.js";
 import { Speaker } from "./speaker.js";
 
 const FORMAT = { type: "audio/pcm", rate: RATE };
 const BREATH_MS = 700; // a frame model that is quiet for longer has stopped speaking
 const PARAGRAPH_MS = 2000; // and after this long without text, its next words start a new message
+const THOUGHT_MS = 10000; // a model may choose not to answer speech, and does not say so
 const MOST_BACKLOG_SECONDS = 0.3; // beyond this a frame model's silence is skipped, or each stall would add delay for good
 
 export class Call {
   #model;
   #transcript;
   #listener;
-  #socket;
+  #connection;
   #speaker = new Speaker();
-  #unsent = []; // null once the session exists
+  #typed = new Map(); // the user's written messages that the server has not taken yet, by item id
   #turns = new Map(); // the user's spoken messages, by item id
   #reply = null; // the open response: its item, message, and seconds of audio so far
   #requests = 0;
-  #asked = null; // the number of the request whose response is wanted, and has not been opened yet
+  #asked = null; // the id and message of the text whose response is wanted, and has not been opened yet
   #hearing = false;
-  #lastError = null;
   // Times, on the clock of performance.now()
+  #expectedUntil = 0; // a response to the user's speech
   #turnEnded = null;
   #userVoiced = null;
   #modelVoiced = -Infinity;
   #modelWrote = -Infinity;
 
-  /** `listener` has latency(milliseconds), problem(message) and dropped(message). */
+  /** `listener` has latency(milliseconds), problem(message), dropped(message) and unsent(text, message). */
   constructor({ model, key, voice, instructions }, transcript, listener) {
     this.#model = model;
     this.#transcript = transcript;
     this.#listener = listener;
-    this.#socket = dial(model, key);
-    this.#socket.onmessage = ({ data }) => this.#receive(JSON.parse(data));
-    this.#socket.onclose = ({ reason }) => {
-      const fallback = this.#unsent ? "The server did not take the call." : "The connection was lost.";
-      listener.dropped(this.#lastError ?? (reason || fallback));
-    };
     const input = { format: FORMAT, transcription: { model: model.id } };
     const audio = { input: model.kind === "speech" ? undefined : input, output: { format: FORMAT, voice } };
-    this.#send("session.update", { session: { type: "realtime", instructions, audio } });
+    this.#connection = new Connection({ model, key }, { type: "realtime", instructions, audio }, {
+      receive: (event) => this.#receive(event),
+      dropped: (problem) => {
+        for (const id of this.#typed.keys()) this.#giveBack(id);
+        listener.dropped(problem);
+      },
+    });
   }
 
-  /** "connecting", "speaking", "hearing", "thinking" or "idle". */
+  /** "connecting", "speaking", "hearing", "thinking", "idle"; or "over", once a dropped call has played all it got. */
   get state() {
-    if (this.#unsent) return "connecting";
+    if (this.dropped) return this.#speaker.backlog ? "speaking" : "over";
+    if (!this.#connection.started) return "connecting";
     if (this.#continuous) return performance.now() - this.#modelVoiced < BREATH_MS ? "speaking" : "idle";
     if (this.#speaker.backlog) return "speaking";
     if (this.#hearing) return "hearing";
     if (this.#reply && !this.#reply.dropped) return this.#reply.seconds ? "speaking" : "thinking";
-    return this.#asked ? "thinking" : "idle";
+    return this.#asked || performance.now() < this.#expectedUntil ? "thinking" : "idle";
+  }
+
+  get dropped() {
+    return this.#connection.closed;
   }
 
   get outputLevel() {
@@ -61,6 +68,11 @@ export class Call {
   /** A frame model's one response lasts the whole call, and holds its silences too. */
   get #continuous() {
     return this.#model.kind === "frame";
+  }
+
+  /** A speech model's reply has no words but the user's. */
+  get #reads() {
+    return this.#model.kind === "speech";
   }
 
   sendAudio(samples) {
@@ -75,51 +87,67 @@ export class Call {
     });
   }
 
+  /** The reply is asked for once the server has taken the text. Without it, the model would answer something else. */
   sendText(text, picture) {
     this.interrupt();
     if (picture) this.sendPicture(picture);
-    this.#transcript.add("user").append(text);
+    const id = `typed_${++this.#requests}`;
+    const message = this.#transcript.add("user");
+    message.append(text);
+    message.pending = true;
+    this.#typed.set(id, { text, message });
+    this.#asked = { id, message };
     this.#send("conversation.item.create", {
-      item: { type: "message", role: "user", content: [{ type: "input_text", text }] },
+      event_id: id,
+      item: { id, type: "message", role: "user", content: [{ type: "input_text", text }] },
     });
-    this.#asked = String(++this.#requests);
-    this.#send("response.create", { response: { metadata: { request: this.#asked } } });
     this.#turnEnded = performance.now();
   }
 
-  interrupt() {
-    if (this.#asked || (this.#reply && !this.#reply.dropped)) this.#send("response.cancel");
+  interrupt(cause = "Interrupted") {
+    if (this.#asked || this.#expectedUntil || this.#reply?.dropped === false) this.#send("response.cancel");
+    if (this.#reads) this.#asked?.message.cut(cause, 0, 0, false);
     this.#asked = null;
-    this.#stopPlaying();
+    this.#expectedUntil = 0;
+    this.#stopPlaying(cause);
+  }
+
+  /** To be called often. A call is not idle while its reply is being played. */
+  tick() {
+    if (this.#speaker.backlog) this.#connection.keepAlive();
+  }
+
+  doubt() {
+    this.#connection.doubt();
   }
 
   close() {
-    this.#socket.onmessage = this.#socket.onclose = null;
-    this.#socket.close(1000);
+    const cause = this.dropped ? "Cut off" : "Ended";
+    this.#connection.close();
+    this.interrupt(cause);
+    for (const { message } of this.#typed.values()) message.remark("Not sent");
     this.#speaker.close();
     this.#transcript.divide();
   }
 
   #send(type, fields) {
-    const text = JSON.stringify({ type, ...fields });
-    if (this.#unsent) this.#unsent.push(text);
-    else if (this.#socket.readyState === WebSocket.OPEN) this.#socket.send(text);
+    this.#connection.send(type, fields);
   }
 
   #receive(event) {
-    this.#lastError = null;
     switch (event.type) {
-      case "session.created":
-        for (const text of this.#unsent) this.#socket.send(text);
-        this.#unsent = null;
+      case "conversation.item.added":
+        if (this.#typed.has(event.item.id)) this.#request(event.item.id);
         break;
       case "input_audio_buffer.speech_started":
         this.#hearing = true;
-        this.#stopPlaying(); // the server cancels the response itself
+        this.#expectedUntil = 0;
+        this.#stopPlaying("Interrupted"); // the server cancels the response itself
         break;
       case "input_audio_buffer.speech_stopped":
         this.#hearing = false;
         this.#turnEnded = performance.now();
+        if (this.#reply?.dropped !== false) this.#expectedUntil = this.#turnEnded + THOUGHT_MS;
         break;
       case "input_audio_buffer.committed":
         if (this.#model.transcribes) this.#turn(event.item_id);
@@ -129,6 +157,7 @@ export class Call {
         break;
       case "conversation.item.input_audio_transcription.completed":
         this.#turn(event.item_id).replace(event.transcript);
+        if (!event.transcript.trim()) this.#expectedUntil = 0; // a noise gets no answer
         break;
       case "response.created":
         this.#open(event.response.metadata?.request);
@@ -154,12 +183,29 @@ export class Call {
     return this.#turns.get(item);
   }
 
+  #request(id) {
+    this.#typed.get(id).message.pending = false;
+    this.#typed.delete(id);
+    if (this.#asked && this.#asked.id !== id) return; // a later message will ask
+    this.#send("response.create", { response: { metadata: { request: id } } });
+    if (!this.#asked) this.#send("response.cancel"); // or the text would wait, and join the next
+  }
+
+  #giveBack(id) {
+    const { text, message } = this.#typed.get(id);
+    this.#typed.delete(id);
+    if (this.#asked?.id === id) this.#asked = null;
+    this.#listener.unsent(text, message);
+  }
+
   #open(request) {
-    const dropped = request !== undefined && request !== this.#asked; // interrupted before it began
-    this.#reply = { item: null, message: null, seconds: 0, dropped };
+    const dropped = request !== undefined && request !== this.#asked?.id; // interrupted before it began
+    const message = this.#reads && !dropped ? this.#asked?.message : null;
+    this.#reply = { item: null, message, seconds: 0, dropped, whole: false };
     if (dropped) return;
-    this.#asked = null;
+    if (request !== undefined) this.#asked = null;
     this.#hearing = false;
+    this.#expectedUntil = 0;
   }
 
   #write(text) {
@@ -193,32 +239,38 @@ export class Call {
     this.#turnEnded = this.#userVoiced = null;
   }
 
-  /** Tells the server how much was heard, so that the model remembers no more than that. */
-  #stopPlaying() {
+  /** Marks what was not heard, and tells the server, so that the model remembers no more than the rest. */
+  #stopPlaying(cause) {
+    const speaking = performance.now() - this.#modelVoiced < BREATH_MS;
     const lost = this.#speaker.stop();
-    if (this.#continuous) return;
+    if (this.#continuous && !speaking) return;
     if (this.#reply && !this.#reply.dropped) {
-      this.#reply.dropped = true; // more of it may be on its way
+      this.#reply.dropped = !this.#continuous; // more of it may be on its way
       if (!lost.has(this.#reply)) lost.set(this.#reply, 0);
     }
-    for (const [{ item, message, seconds }, unplayed] of lost) {
+    for (const [{ item, message, seconds, whole }, unplayed] of lost) {
       const played = Math.max(0, seconds - unplayed);
-      message?.cut(played);
-      if (!item) continue;
+      message?.cut(cause, played, seconds, whole);
+      if (!item || this.#continuous) continue;
       this.#send("conversation.item.truncate", { item_id: item, content_index: 0, audio_end_ms: Math.floor(1000 * played) });
     }
   }
 
   #finish({ status, status_details: details }) {
-    if (status === "incomplete") this.#reply?.message?.remark("Stopped at the length limit");
-    if (status === "failed") this.#fail(details?.error ?? { message: "The reply failed." });
+    const reply = this.#reply;
     this.#reply = null;
+    if (status === "failed") this.#listener.problem(explain(details?.error?.code ?? "server_error"));
+    if (!reply || reply.dropped) return;
+    reply.whole = status === "completed";
+    if (status === "incomplete") reply.message?.remark("Stopped at the length limit");
+    else if (!reply.whole && !this.#continuous) reply.message?.cut("Cut off", reply.seconds, reply.seconds, false);
   }
 
-  #fail({ code, message }) {
+  #fail({ code, event_id: id }) {
     if (code === "response_cancel_not_active") return; // the reply ended while the cancel was on its way
-    this.#asked = null;
-    this.#lastError = message;
-    this.#listener.problem(message);
+    if (this.#typed.has(id)) this.#giveBack(id);
+    else if (!this.#typed.has(this.#asked?.id)) this.#asked = null;
+    this.#expectedUntil = 0;
+    this.#listener.problem(explain(code));
   }
 }

@@ -3,8 +3,8 @@ const LONG_SIDE = 640; // pixels: it sees no more than that
 const QUALITY = 0.8;
 const CAUSES = {
   NotAllowedError: "The camera was refused. Allow it in this site's settings, then press Camera again.",
-  NotFoundError: "No camera was found.",
-  NotReadableError: "The camera could not be started. Another program may be using it.",
+  NotFoundError: "No camera was found. Connect one, then press Camera again.",
+  NotReadableError: "The camera could not be started. Close any other program that uses it, then press Camera again.",
 };
 
 export class Camera {
@@ -26,7 +26,7 @@ export class Camera {
       await video.play();
     } catch (error) {
       camera.close();
-      throw new Error(CAUSES[error.name] ?? `The camera failed: ${error.message}`, { cause: error });
+      throw new Error(CAUSES[error.name] ?? `The camera failed (${error.message}). Check it, then press Camera again.`, { cause: error });
     }
     camera.#timer = setInterval(onFrame, FRAME_MS);
     return camera;

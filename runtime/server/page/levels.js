@@ -30,6 +30,7 @@ export class Levels {
 
   #draw() {
     const { clientWidth: width, clientHeight: height } = this.#canvas;
+    if (!width) return; // it is hidden
     const pen = this.#canvas.getContext("2d");
     const style = getComputedStyle(this.#canvas);
     const middle = height / 2;

@@ -2,8 +2,8 @@ import { RATE, level } from "./pcm.js";
 
 const CAUSES = {
   NotAllowedError: "The microphone was refused. Allow it in this site's settings, then press Talk again.",
-  NotFoundError: "No microphone was found.",
-  NotReadableError: "The microphone could not be started. Another program may be using it.",
+  NotFoundError: "No microphone was found. Connect one, then press Talk again.",
+  NotReadableError: "The microphone could not be started. Close any other program that uses it, then press Talk again.",
 };
 
 export class Microphone {
@@ -21,7 +21,7 @@ export class Microphone {
       await microphone.#start(onBlock, onLost);
     } catch (error) {
       microphone.close();
-      throw new Error(CAUSES[error.name] ?? `The microphone failed: ${error.message}`, { cause: error });
+      throw new Error(CAUSES[error.name] ?? `The microphone failed (${error.message}). Check it, then press Talk again.`, { cause: error });
     }
     return microphone;
   }

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 import soundfile
-from browser import INSECURE_HOST, browsing, expect
-from real import recognise, wer, words
+from browser import INSECURE_HOST, Tab, browsing, expect
+from real import recognise, wer
 from serving import serving, tiny
 
 pytestmark = pytest.mark.full
@@ -43,9 +43,10 @@ def clip(shared, tmp_path):
     return tmp_path / CLIP
 
 
-def unlock(page, key=KEY):
-    page.get_by_label("API key").fill(key)
-    page.keyboard.press("Enter")
+def instruct(tab, instructions):
+    tab.button("Settings").click()
+    tab.page.get_by_label("Instructions").fill(instructions)
+    tab.button("Done").click()
 
 
 def audio_of(tab, item):
@@ -58,28 +59,23 @@ def finished_audio(tab, index=0):
     return audio_of(tab, tab.received("response.output_audio.done")[index]["item_id"])
 
 
-def wait_for_sound(tab, meter):
-    """The model's meter reads what goes to the loudspeaker, so it shows that audio is played, and not only received."""
-    tab.wait_for(lambda: float(tab.page.get_by_role("meter", name=meter).get_attribute("value")) > 0.4)
-
-
 def test_a_clip_as_the_microphone_is_transcribed_and_answered_aloud(cascade, clip):
     with browsing(microphone=clip) as tab:
         tab.page.goto(cascade.url)
         tab.button("Talk").click()
-        wait_for_sound(tab, "You")
-        wait_for_sound(tab, "Model")
+        tab.wait_for_sound("You")
+        tab.wait_for_sound()
         audio = finished_audio(tab)
         heard, answer = tab.words("user").inner_text(), tab.words("assistant").inner_text()
         expect(tab.page.locator("#latency")).to_have_text(re.compile(r"^[\d,]+ ms$"))
         expect(tab.page.locator("#untrained")).to_be_hidden()
 
         tab.page.keyboard.press("Escape")
-        expect(tab.page.get_by_role("status")).to_have_text("Listening")
+        expect(tab.status).to_have_text("Listening")
         tab.button("Mute").click()
-        expect(tab.page.get_by_role("status")).to_have_text("Muted")
+        expect(tab.status).to_have_text("Muted")
         tab.button("End").click()
-        expect(tab.page.get_by_role("status")).to_have_text("Ready")
+        expect(tab.status).to_have_text("Ready")
         cascade.wait_until_empty()
     assert wer([CLIP_WORDS], [heard]) < 15
     assert wer([answer], [recognise(audio, RATE)]) < 40
@@ -89,16 +85,16 @@ def test_the_button_interrupts_at_what_was_played_and_the_call_goes_on(cascade):
     with browsing() as tab:
         tab.page.goto(cascade.url)
         tab.type(STORY)
-        wait_for_sound(tab, "Model")
+        tab.wait_for_sound()
         item = tab.received("response.output_audio.delta")[0]["item_id"]
-        expect(tab.page.get_by_role("status")).to_have_text("Speaking")
+        expect(tab.status).to_have_text("Speaking")
         tab.button("Interrupt").click()
         [truncated] = tab.wait_for(lambda: tab.received("conversation.item.truncated"))
         [done] = tab.wait_for(lambda: tab.received("response.done"))
         assert done["response"]["status"] == "cancelled"
         assert truncated["item_id"] == item
         assert 0 < truncated["audio_end_ms"] <= 1000 * len(audio_of(tab, item)) / RATE
-        expect(tab.page.get_by_role("status")).to_have_text("Ready")
+        expect(tab.status).to_have_text("Ready")
         expect(tab.page.get_by_role("meter", name="Model")).to_have_attribute("value", "0")
         expect(tab.page.locator(".message.assistant")).to_contain_text("Interrupted after")
 
@@ -111,7 +107,7 @@ def test_a_voice_interrupts(cascade, clip):
     with browsing(microphone=clip) as tab:
         tab.page.goto(cascade.url)
         tab.type(STORY)
-        wait_for_sound(tab, "Model")
+        tab.wait_for_sound()
         tab.button("Talk").click()
         expect(tab.page.locator(".message.assistant").first).to_contain_text("Interrupted after")
         expect(tab.words("user").nth(1)).to_contain_text("living room")
@@ -133,33 +129,61 @@ def test_the_instructions_and_the_voice_reach_the_session(cascade):
         assert updated["session"]["audio"]["output"]["voice"] == voice
 
 
+def test_a_call_does_not_start_with_instructions_that_are_too_long(cascade):
+    with browsing() as tab:
+        tab.page.goto(cascade.url)
+        instruct(tab, "Answer 1, 2 or 3. " * 3000)
+        tab.type("Hello.")
+        expect(tab.problem).to_contain_text("the instructions are too long")
+        expect(tab.button("End")).to_be_disabled()
+        expect(tab.box).to_have_value("Hello.")
+        assert tab.sent("conversation.item.create") == []
+        cascade.wait_until_empty()
+
+        instruct(tab, "Be brief.")
+        tab.button("Send").click()
+        tab.wait_for_sound()
+
+
+def test_a_message_that_is_refused_goes_back_to_the_box_and_gets_no_answer(cascade):
+    text = "word " * 60_000 + "end"
+    with browsing() as tab:
+        tab.page.goto(cascade.url)
+        tab.type(text)
+        expect(tab.problem).not_to_be_empty()
+        assert "limit" not in tab.problem.inner_text()
+        assert tab.box.input_value() == text
+        assert tab.sent("response.create") == []
+        expect(tab.status).to_have_text("Ready")
+
+
 def test_a_refused_microphone_is_explained(cascade):
     with browsing() as tab:
         tab.page.goto(cascade.url)
         tab.button("Talk").click()
-        expect(tab.page.locator("#problem")).to_contain_text("microphone was refused")
-        expect(tab.page.get_by_role("status")).to_have_text("Ready")
+        expect(tab.problem).to_contain_text("microphone was refused")
+        expect(tab.status).to_have_text("Ready")
 
 
 def test_an_insecure_origin_is_explained(cascade, clip):
     with browsing(microphone=clip) as tab:
         tab.page.goto(f"http://{INSECURE_HOST}:{urlsplit(cascade.url).port}")
         tab.button("Talk").click()
-        expect(tab.page.locator("#problem")).to_contain_text("HTTPS")
+        expect(tab.problem).to_contain_text("HTTPS")
 
 
 def test_the_key_is_asked_for_until_it_is_right_and_then_text_is_read_aloud(piper):
     text = "The morning train was late again, so we walked along the river."
     with browsing() as tab:
         tab.page.goto(piper.url)
-        unlock(tab.page, "wrong")
+        tab.unlock("wrong")
         expect(tab.page.locator("#key-problem")).to_contain_text("refused")
-        unlock(tab.page, "not a token")
+        tab.unlock("not a token")
         expect(tab.page.locator("#key-problem")).to_contain_text("letters")
-        unlock(tab.page)
+        tab.unlock(KEY)
         tab.type(text)
         expect(tab.button("Talk")).to_be_hidden()
-        wait_for_sound(tab, "Model")
+        tab.wait_for_sound()
         assert wer([text], [recognise(finished_audio(tab), RATE)]) < 20
     piper.wait_until_empty()
 
@@ -184,26 +208,27 @@ def test_html_in_a_message_shows_as_text(cascade):
         assert tab.page.get_by_role("log").locator("img, b").count() == 0
 
 
-def test_a_full_server_is_explained_and_a_later_try_works(piper):
+def test_a_full_server_is_explained_and_the_text_stays_for_a_later_try(piper):
     with browsing() as tab:
-        other = tab.page.context.browser.new_page()
-        for page in (other, tab.page):
-            page.goto(piper.url)
-            unlock(page)
-        other.get_by_label("Message").fill("I was here first.")
-        other.keyboard.press("Enter")
-        expect(other.locator("#latency")).to_contain_text("ms")
+        other = Tab(tab.page.context.browser.new_page())
+        for each in (other, tab):
+            each.page.goto(piper.url)
+            each.unlock(KEY)
+        other.type("I was here first.")
+        other.wait_for_sound()
 
         tab.type("Is there room?")
-        [refusal] = tab.wait_for(lambda: tab.received("error"))
+        expect(tab.problem).to_have_text("The server is full. Try again in a moment.")
         expect(tab.button("End")).to_be_disabled()
-        assert words(tab.page.locator("#problem").inner_text()) == words(refusal["error"]["message"])
+        expect(tab.box).to_have_value("Is there room?")
+        expect(tab.words("user")).to_have_count(0)
 
-        other.close()
+        other.page.close()
         piper.wait_until_empty()
-        tab.type("And now?")
-        wait_for_sound(tab, "Model")
-        expect(tab.page.locator("#problem")).to_be_empty()
+        tab.button("Send").click()
+        tab.wait_for_sound()
+        expect(tab.problem).to_be_empty()
+        expect(tab.box).to_be_focused()
     piper.wait_until_empty()
 
 
@@ -227,16 +252,16 @@ def test_the_page_asks_for_nothing_outside_its_path_prefix(cascade):
 def test_a_frame_model_from_its_warm_up_to_a_lost_connection(clip):
     with browsing(microphone=clip) as tab, tiny("moshi", ready=False) as server:
         tab.page.goto(server.url)
-        expect(tab.page.get_by_role("status")).to_have_text("Warming up")
+        expect(tab.status).to_have_text("Warming up")
         tab.button("Talk").click()
         expect(tab.page.locator("#untrained")).to_be_visible()
         expect(tab.page.get_by_label("Message")).to_be_hidden()
-        expect(tab.page.get_by_role("status")).to_have_text("Speaking")
-        wait_for_sound(tab, "Model")
+        expect(tab.status).to_have_text("Speaking")
+        tab.wait_for_sound()
 
         server.process.kill()
-        expect(tab.page.locator("#problem")).to_have_text("The connection was lost.")
-        expect(tab.button("Talk")).to_be_enabled()
+        expect(tab.problem).to_contain_text("does not answer")
+        expect(tab.button("Talk")).to_be_disabled()
 
 
 def test_the_camera_sends_a_frame_a_second_and_stops_with_the_call(clip):
