@@ -16,7 +16,7 @@ const transcript = new Transcript($("transcript"), $("scroller"));
 const levels = new Levels($("levels"));
 const server = new Watch();
 const askForKey = keyDialog(server);
-let shown = { state: server.state, model: null }; // of the server
+let shownModel = null;
 let call = null;
 let microphone = null;
 let camera = null;
@@ -50,10 +50,10 @@ function tick() {
 
 function followServer() {
   if (server.gone) call?.doubt();
-  if (server.model !== shown.model) layOut(server.model);
+  if (server.model !== shownModel) layOut(server.model);
   if (camera && !server.model.sees) closeCamera();
-  if (shown.state in OUTAGES && !(server.state in OUTAGES)) problem = ""; // the outage is over
-  shown = { state: server.state, model: server.model };
+  if (server.model !== shownModel || server.state === "warming") problem = ""; // it was about the server before
+  shownModel = server.model;
   render();
   askForKey();
 }
@@ -141,9 +141,14 @@ function takeBack(text, message) {
   message.node.remove();
 }
 
-let pressing = null; // a second press during the browser's permission prompt must not open a second microphone
-$("talk").onclick = () => (pressing ??= talk().finally(() => (pressing = null)));
-$("camera").onclick = () => (pressing ??= toggleCamera().finally(() => (pressing = null)));
+/** A second press during the browser's permission prompt must not open a second device. */
+function oneAtATime(press) {
+  let pressing = null;
+  return () => (pressing ??= press().finally(() => (pressing = null)));
+}
+
+$("talk").onclick = oneAtATime(talk);
+$("camera").onclick = oneAtATime(toggleCamera);
 $("interrupt").onclick = () => {
   call?.interrupt();
   restFocus();

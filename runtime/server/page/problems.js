@@ -16,10 +16,10 @@ const ERRORS = {
   session_closed: "The call has ended. Start a new one to go on.",
   session_expired: "The call ended because nothing was said for a while. Carry on to start a new one.",
   too_large: TOO_LONG,
-  unavailable: "The server is starting or stopping. Try again when it is ready.",
+  unavailable: "The server was starting or stopping. Try again.",
   unsupported: "This model cannot do that. Try something else.",
-  lost: "The connection was lost. Start a new call when the server is ready.",
-  silent: "The server stopped answering, so the call ended. Start a new one when it is ready.",
+  lost: "The connection was lost, so the call ended. Start a new one to go on.",
+  silent: "The server stopped answering, so the call ended. Start a new one to go on.",
   not_taken: "The server did not take the call. Try again. A proxy in front of it must pass WebSockets, from an origin that it allows.",
 };
 
