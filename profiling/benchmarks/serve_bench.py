@@ -22,6 +22,7 @@ from websockets.frames import Frame, Opcode
 from websockets.uri import parse_uri
 
 from antiphon.api.runtime import Runtime
+from antiphon.audio.files import pcm16
 from antiphon.engine.process import short_collections
 from antiphon.model_defs.base.frame_session import FRAME_SECONDS
 from antiphon.profiling.load.empty_model import RATE, Empty
@@ -41,8 +42,8 @@ _RELEASED = Path(__file__).resolve().parents[2] / "build" / "released"  # `make 
 _ENGINE_MODULES = {"antiphon.server.engine.process", "antiphon._server.host"}  # now, and as released
 _MODEL = f"{Empty.__module__}:{Empty.__name__}"
 _RAY_TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex()}  # or Ray would write one in the home folder
-_FRAME = np.zeros(round(RATE * FRAME_SECONDS), np.float32)
-_EVENT = {"type": "input_audio_buffer.append", "audio": base64.b64encode(bytes(2 * len(_FRAME))).decode()}
+_FRAME = np.random.default_rng(0).uniform(-0.3, 0.3, round(RATE * FRAME_SECONDS)).astype(np.float32)
+_EVENT = {"type": "input_audio_buffer.append", "audio": base64.b64encode(pcm16(_FRAME).tobytes()).decode()}
 _APPEND = Frame(Opcode.TEXT, json.dumps(_EVENT).encode()).serialize(mask=True)
 
 _Signal = Callable[[], object]
@@ -64,7 +65,7 @@ def _serving(callers: int, *flags: str) -> AbstractContextManager[Served]:
 
 def cpu_rows(callers: int, rounds: int, seconds: float) -> list[Row]:
     """Each server's CPU for a frame in and out, under the same steady calls. Two of them need what may be absent."""
-    servers = {
+    servers: dict[str, Callable[[], AbstractContextManager[Served]]] = {
         "bare echo": partial(served, "-m", "antiphon.profiling.load.echo_server"),
         "direct": partial(_serving, callers),
     }
@@ -73,11 +74,12 @@ def cpu_rows(callers: int, rounds: int, seconds: float) -> list[Row]:
         servers["released"] = partial(served, "-c", program, PYTHONPATH=str(_RELEASED))
     if find_spec("ray"):
         servers["two replicas"] = partial(_serving, callers, "--replicas=2")
-    costs: dict[str, list[_Cpu]] = {}
-    for name, start in servers.items():
-        log.info("timing the CPU of: %s", name)
-        with start() as server, asyncio.Runner(loop_factory=fastest_loop()) as runner:
-            costs[name] = [runner.run(_cpu_per_frame(server, callers, seconds)) for _ in range(rounds)]
+    costs: dict[str, list[_Cpu]] = {name: [] for name in servers}
+    for _ in range(rounds):  # in turns, as the machine's speed drifts
+        for name, start in servers.items():
+            log.info("timing the CPU of: %s", name)
+            with start() as server, asyncio.Runner(loop_factory=fastest_loop()) as runner:
+                costs[name].append(runner.run(_cpu_per_frame(server, callers, seconds)))
     mean = {name: _Cpu(*(1e6 * np.mean(each, 0)).tolist()) for name, each in costs.items()}
     released, direct = mean.get("released"), mean["direct"]
     return [

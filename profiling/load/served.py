@@ -29,7 +29,8 @@ class Served:
         """Its process and all below that, as psutil's."""
         import psutil
 
-        return [parent := psutil.Process(self.pid), *parent.children(recursive=True)]
+        parent = psutil.Process(self.pid)
+        return [parent, *parent.children(recursive=True)]
 
     def metrics(self) -> dict[str, float]:
         with _DIRECT.open(f"{self.url}/metrics") as response:

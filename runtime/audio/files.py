@@ -31,6 +31,8 @@ FFMPEG_OPTIONS = {
 _ENCODED = (".flac", ".ogg", ".mp3")
 _UNWRITABLE = (".aac", ".aif", ".aiff", ".au", ".caf", ".m4a", ".mp4", ".oga", ".opus", ".pcm", ".raw", ".webm", ".wma")
 UNKNOWN_LENGTH = 0xFFFFFFFF
+# As arrays, which numpy need not convert at each call. Near 384, a float32's last 16 bits are the rounded sample.
+_PCM16_LEAST, _PCM16_MOST, _ROUNDER = (np.array(value, np.float32) for value in (-1, 32767 / 32768, 384))
 
 
 def read_audio(source: Path | bytes) -> Generator[tuple[Samples, int]]:
@@ -279,11 +281,11 @@ def _check_same_rate(file_rate: int, rate: int) -> None:
 
 
 def pcm16(samples: Samples) -> NDArray[np.int16]:
-    """Converts to 16-bit PCM, clipped, with NaN as 0. np.clip and np.nan_to_num would take three times as long."""
-    scaled = np.maximum(np.minimum(samples, 32767 / 32768), -1)
-    scaled *= 32768
-    scaled[np.isnan(scaled)] = 0
-    return np.asarray(np.rint(scaled, out=scaled), "<i2")
+    """Converts to 16-bit PCM, clipped, with NaN as 0. It runs for every frame, so it makes few calls of numpy."""
+    clipped = np.minimum(samples, _PCM16_MOST, dtype=np.float32)
+    np.maximum(clipped, _PCM16_LEAST, clipped)
+    clipped += _ROUNDER
+    return clipped.view(np.int32).astype("<i2")
 
 
 def wav_header(rate: int, data_bytes: int) -> bytes:

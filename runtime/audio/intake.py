@@ -25,8 +25,10 @@ _HEADERS = re.compile(
     re.DOTALL,
 )
 _PICTURE = re.compile(rb"\xff\xd8\xff...(JFIF|Exif)|\x89PNG\r\n\x1a\n", re.DOTALL)
+_ANY_FILE = re.compile(_HEADERS.pattern + b"|" + _PICTURE.pattern, re.DOTALL)
 _USE_SHOW = "give camera frames to `show`, for a model that can see"
 _PCM = {"u1": (128, 2**7), "i2": (0, 2**15), "i4": (0, 2**31)}  # silence, full scale
+_PCM16_STEP = np.array(2**-15, np.float32)
 
 _BLOCKS_PER_SECOND = 50
 _DECAY = 0.99  # for each block: a memory of 2 s
@@ -48,7 +50,8 @@ class Intake:
         self, data: NDArray[Any] | bytes | bytearray | memoryview, rate: float, check: Callable[[float], None]
     ) -> Samples:
         """Converts one piece. `check` gets its length in seconds and may raise; a refused piece changes nothing."""
-        rate = valid_rate(rate)
+        if type(rate) is not int or rate != self._source_rate:
+            rate = valid_rate(rate)
         if isinstance(data, np.ndarray):
             check_shape(data)
             check(len(data) / rate)
@@ -58,7 +61,8 @@ class Intake:
             check((len(carried) + _pcm_size(data)) // 2 / rate)
             pcm = carried + bytes(data)
             count = len(pcm) // 2
-            samples, odd_byte = to_mono(np.frombuffer(pcm, "<i2", count)), pcm[2 * count :]
+            samples, odd_byte = np.frombuffer(pcm, "<i2", count).astype(np.float32), pcm[2 * count :]
+            samples *= _PCM16_STEP
 
         if rate == self._source_rate:
             samples = self._resample(samples)
@@ -177,6 +181,8 @@ def check_shape(data: NDArray[Any]) -> None:
 
 
 def _pcm_size(data: object) -> int:
+    if type(data) is bytes and not _ANY_FILE.match(data):
+        return len(data)
     if type(data).__module__.startswith("PIL."):
         raise Unsupported(f"a picture is not audio: {_USE_SHOW}")
     if not isinstance(data, bytes | bytearray | memoryview):

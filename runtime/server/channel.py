@@ -24,19 +24,22 @@ log = logging.getLogger("antiphon")
 class Channel(asyncio.Protocol):
     """One end of the stream. The messages of one turn of the event loop travel as one pickle.
 
-    While it is busy, so do those of `gather_seconds`: waking the other process costs more than a frame does.
+    Waking a process costs more than a frame does. So while messages come faster than `beat_seconds`, the whole loop
+    sleeps for the rest of each beat, and then takes all that has arrived on any socket together.
+
     Pickle is safe here: the other end is our own process, on a socket that no other user can reach.
     """
 
-    def __init__(self, peer: str, gather_seconds: float = 0.0) -> None:
+    def __init__(self, peer: str, beat_seconds: float = 0.0) -> None:
         self.receiver: object = None  # its methods take the other end's messages and requests
         self.lost = asyncio.Event()
         self.writable = asyncio.Event()
         self.writable.set()
-        self._peer, self._gather_seconds = peer, gather_seconds
+        self._peer, self._beat_seconds = peer, beat_seconds
         self._inbox = bytearray()
         self._outbox: list[Message] = []
-        self._flushed_at = 0.0
+        self._flushed_at = self._rested_at = 0.0
+        self._mean_gap = 4 * beat_seconds  # between flushes, of late
         self._numbers = count()
         self._answers: dict[int, asyncio.Future[tuple[Any, AntiphonError | None]]] = {}
         self._answering: set[asyncio.Task[None]] = set()
@@ -44,10 +47,7 @@ class Channel(asyncio.Protocol):
 
     def send(self, message: Message) -> None:
         if not self._outbox:
-            if time.monotonic() - self._flushed_at < self._gather_seconds:
-                self._loop.call_later(self._gather_seconds, self._flush)
-            else:
-                self._loop.call_soon(self._flush)
+            self._loop.call_soon(self._flush_and_rest)
         self._outbox.append(message)
 
     async def request(self, message: Message) -> Any:
@@ -71,8 +71,17 @@ class Channel(asyncio.Protocol):
         self._flush()
         self._transport.close()
 
+    def _flush_and_rest(self) -> None:
+        self._flush()
+        if self._beat_seconds:
+            now = time.monotonic()
+            self._mean_gap += (min(now - self._flushed_at, 4 * self._beat_seconds) - self._mean_gap) / 8
+            if self._mean_gap < 1.5 * self._beat_seconds and (rest := self._rested_at + self._beat_seconds - now) > 0:
+                time.sleep(rest)
+            self._flushed_at, self._rested_at = now, time.monotonic()
+
     def _flush(self) -> None:
-        messages, self._outbox, self._flushed_at = self._outbox, [], time.monotonic()
+        messages, self._outbox = self._outbox, []
         if messages and not self._transport.is_closing():
             data = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
             self._transport.writelines((len(data).to_bytes(_HEADER), data))

@@ -53,6 +53,10 @@ class Signal:
         self._waiter: asyncio.Future[None] | None = None
         self._new_future = asyncio.get_running_loop().create_future
 
+    @property
+    def awaited(self) -> bool:
+        return self._waiter is not None and not self._waiter.done()
+
     def next(self) -> asyncio.Future[None]:
         self._waiter = self._new_future()
         return self._waiter

@@ -20,7 +20,7 @@ from antiphon.server.metrics import Metrics
 
 LAST_WORDS_SECONDS = 10  # for an answer to finish, once the drain has given its session the sentinel
 FAREWELL_SECONDS = 2  # for clients to be told why their sessions have ended
-GATHER_SECONDS = 0.002
+BEAT_SECONDS = 0.002
 
 log = logging.getLogger("antiphon")
 
@@ -53,7 +53,7 @@ class EngineClient(FromEngine):
         return self.model.dictation
 
     async def connect(self, address: str, model: ModelInfo) -> None:
-        self._channel = Channel("the engine", GATHER_SECONDS)
+        self._channel = Channel("the engine", BEAT_SECONDS)
         self._channel.receiver = self
         try:
             await asyncio.get_running_loop().create_unix_connection(lambda: self._channel, address)
@@ -113,7 +113,7 @@ class EngineClient(FromEngine):
 
     def audio(self, key: int, samples: bytes, rate: int) -> None:
         if session := self.sessions.get(key):
-            session.deliver(Audio(np.frombuffer(samples, np.float32), rate))
+            session.deliver_audio(Audio(np.frombuffer(samples, np.float32), rate))
 
     def cancelled(self, key: int, serial: int) -> None:
         if session := self.sessions.get(key):

@@ -103,6 +103,10 @@ class WorkerLink(ToEngine, EngineRequests):
         if session := self._sessions.get(key):
             session.run(command)
 
+    def audio(self, key: int, samples: bytes) -> None:
+        if session := self._sessions.get(key):
+            session.audio(samples)
+
     def reserve(self, key: int) -> None:
         self._wanted.add(key)
 

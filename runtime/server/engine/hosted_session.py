@@ -19,6 +19,7 @@ from antiphon.server.engine.interface import WINDOW, Asked, FromEngine, Refused,
 from antiphon.server.errors import forget_frames
 
 REMEMBERED_RESPONSES = 64  # that can still be truncated
+_FLOAT32 = np.dtype(np.float32)
 
 
 class HostedSession(SessionCommands):
@@ -45,15 +46,16 @@ class HostedSession(SessionCommands):
         """Carries out a command. If it is refused, a `Refused` event says so."""
         try:
             dispatch(self, command)
-        except Closed:  # its Done is on the way, and says why
-            pass
         except AntiphonError as error:
             name, arguments = command
-            self._send(Refused(forget_frames(error), arguments[0] if name == "ask" else None))
+            self._refuse(error, arguments[0] if name == "ask" else None)
 
     def audio(self, samples: bytes) -> None:
         self.silent_since = math.inf
-        self._session.send_samples(np.frombuffer(samples, np.float32))
+        try:
+            self._session.send_samples(np.frombuffer(samples, _FLOAT32))
+        except AntiphonError as error:
+            self._refuse(error)
 
     def text(self, text: str) -> None:
         self.silent_since = math.inf
@@ -122,6 +124,10 @@ class HostedSession(SessionCommands):
                 self.run(message)
             self._woken()
         return True
+
+    def _refuse(self, error: AntiphonError, tag: object = None) -> None:
+        if not isinstance(error, Closed):  # or else its Done is on the way, and says why
+            self._send(Refused(forget_frames(error), tag))
 
     def _wake(self) -> None:
         self._waker.call_soon(self._woken)

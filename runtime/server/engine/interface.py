@@ -84,6 +84,7 @@ class ToEngine(Protocol):
     """A worker's messages that get no answer."""
 
     def command(self, key: int, command: Message, /) -> None: ...  # one of `SessionCommands`
+    def audio(self, key: int, samples: bytes, /) -> None: ...  # that command, by a shorter way
     def reserve(self, key: int, /) -> None: ...
     def close(self, key: int, /) -> None: ...
 

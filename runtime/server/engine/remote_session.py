@@ -3,7 +3,8 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -32,23 +33,24 @@ log = logging.getLogger("antiphon")
 class _Replay:
     """Sends a session's input, and keeps it, so that the session can be opened again with other settings."""
 
-    def __init__(self, send: Callable[[Message], None], rate: int) -> None:
+    def __init__(self, send: Callable[[Message], None]) -> None:
         self.kept: list[Message] | None = []  # None once it is too late to start afresh
-        self._send, self._rate, self._seconds = send, rate, 0.0
+        self._send, self._seconds = send, 0.0
 
     def send(self, message: Message) -> None:
         self._send(message)
+        match message:
+            case "note", (Picture(),):
+                self.keep(message, 0.5)
+            case "text" | "note", (content,):
+                self.keep(message, len(content) / 1000)
+            case _:
+                self.keep(message, 0.001)
+
+    def keep(self, message: Message, seconds: float) -> None:
         if self.kept is not None:
             self.kept.append(message)
-            match message:
-                case "audio", (samples,):
-                    self._seconds += 0.001 + len(samples) / 4 / self._rate
-                case "text", (text,):
-                    self._seconds += len(text) / 1000
-                case "note", (note,):
-                    self._seconds += 0.5 if isinstance(note, Picture) else len(note) / 1000
-                case _:
-                    self._seconds += 0.001
+            self._seconds += seconds
             if self._seconds > REPLAY_SECONDS:
                 self.kept = None
 
@@ -75,12 +77,13 @@ class RemoteSession:
         self._model, self._writable, self._metrics = model, channel.writable, metrics
         self._engine: ToEngine = stub(channel.send)
         self._requests: EngineRequests = stub(channel.request)
-        self._replay = _Replay(partial(self._engine.command, key), model.input_rate)
+        self._replay = _Replay(partial(self._engine.command, key))
         self._input: SessionCommands = stub(self._replay.send)
         self._control: SessionCommands = stub(partial(self._engine.command, key))  # what is never replayed
         self._intake = Intake(model.input_rate)
         self._events: deque[Event] = deque()
         self._arrived = Signal()
+        self._play: Callable[[Audio], bool] | None = None
         self._owed = 0  # credit
         self._cancels = 0
         self._dropping = False  # between a cancel and the engine's word that it has taken effect
@@ -111,6 +114,22 @@ class RemoteSession:
         self._put_audio(samples)
         if not self._writable.is_set():
             await self._writable.wait()
+
+    def send_audio_now(self, data: NDArray[Any] | bytes, rate: int) -> bool:
+        """`send_audio` for a short piece. False, with nothing sent, if that would wait or refuse."""
+        if self.finished or self.kind is Kind.SPEECH or not self._writable.is_set():
+            return False
+        self._put_audio(self._intake.push(data, rate, self._check_length))
+        return True
+
+    @contextmanager
+    def giving_audio(self, play: Callable[[Audio], bool]) -> Iterator[None]:
+        """Offers `play` any audio that arrives while the reader waits. What it declines comes to the reader."""
+        self._play = play
+        try:
+            yield
+        finally:
+            self._play = None
 
     async def read_picture(self, data: bytes) -> NDArray[np.uint8]:
         """Decodes a JPEG or PNG for `show`, on a thread."""
@@ -209,11 +228,7 @@ class RemoteSession:
         self._give_credit()
         match event:
             case Audio():
-                self._time(len(event.samples) / event.rate)
-                if self.kind is not Kind.FRAME:
-                    self._replay.kept = None
-                else:
-                    self._replay.forget_answered()
+                self._count_audio(event)
             case Text():
                 self._replay.kept = None
             case Refused() if event.tag is not None:
@@ -244,6 +259,13 @@ class RemoteSession:
             self._arrived.send()
             if isinstance(event, Done):
                 self.done, self.finished = event, True
+
+    def deliver_audio(self, audio: Audio) -> None:
+        if self._play and self._arrived.awaited and not (self._dropping or self.done) and self._play(audio):
+            self._give_credit()
+            self._count_audio(audio)
+        else:
+            self.deliver(audio)
 
     def cancelled(self, serial: int) -> None:
         self._dropping &= serial != self._cancels
@@ -281,8 +303,8 @@ class RemoteSession:
         if self.kind is Kind.TURN or not (self._asked_at or self._read_seconds):
             self._asked_at = time.monotonic()
 
-    def _time(self, seconds: float) -> None:
-        now = time.monotonic()
+    def _count_audio(self, audio: Audio) -> None:
+        now, seconds = time.monotonic(), len(audio.samples) / audio.rate
         if self._playout.dry_at is None and self._asked_at:
             self.first_audio_seconds = self.first_audio_seconds or now - self._asked_at
             self._metrics.first_audio.observe(now - self._asked_at)
@@ -294,6 +316,10 @@ class RemoteSession:
         self._played_at = self._playout.dry_at or now
         self._read_seconds += seconds
         self.spoken_seconds += seconds
+        if self.kind is Kind.FRAME:
+            self._replay.forget_answered()
+        else:
+            self._replay.kept = None
 
     def _check_open(self) -> None:
         if self.finished:
@@ -307,8 +333,9 @@ class RemoteSession:
         if len(samples):
             if self.kind is Kind.FRAME and not self.heard_seconds:
                 self._start_clock()
-            self.heard_seconds += len(samples) / self._model.input_rate
-            self._input.audio(samples.tobytes())
+            self.heard_seconds += (seconds := len(samples) / self._model.input_rate)
+            self._engine.audio(self.key, data := samples.tobytes())
+            self._replay.keep(("audio", (data,)), 0.001 + seconds)
 
     def _after_audio(self) -> SessionCommands:
         """The commands for input that must follow all audio so far, of which the resampler may hold some back."""

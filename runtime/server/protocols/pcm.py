@@ -81,6 +81,8 @@ class Encoder:
         encoding = self.format.encoding
         coded: NDArray[Any] = samples.astype("<f4") if encoding == "pcm_f32le" else pcm16(samples)
         data = (_BYTES[encoding][coded.astype(np.int32) + 32768] if encoding in _BYTES else coded).tobytes()
+        if len(data) <= DELTA_BYTES:
+            return [data] if data else []
         return [data[start : start + DELTA_BYTES] for start in range(0, len(data), DELTA_BYTES)]
 
 

@@ -1,18 +1,27 @@
 """A client's stream of messages within the limits on size, rate, work and idleness, and how a protocol runs on one."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from time import monotonic
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from starlette.websockets import WebSocket
 
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.server.config import BURST_SECONDS
 from antiphon.server.context import Worker
 from antiphon.server.errors import Idle, TooFast, code_of, forget_frames, shape_of
-from antiphon.server.transport.json_fields import QUICK_BYTES, JsonFields, as_json, check_size, parse, parse_large
+from antiphon.server.transport.json_fields import (
+    NAME_CHARACTERS,
+    QUICK_BYTES,
+    JsonFields,
+    as_json,
+    check_size,
+    parse,
+    parse_large,
+)
 from antiphon.server.transport.websocket import WebSocketWire
 from antiphon.server.transport.wire import Gone, Wire
 
@@ -21,6 +30,20 @@ Message = dict[str, Any] | bytes
 TURN_MESSAGES = 8  # a socket with a backlog lets the others go first after this many
 FREE_WORK_SECONDS = 0.25  # that a socket's messages may take at a stretch, beyond `busy_share`
 LONGEST_REST_SECONDS = 5.0
+SHORTCUT_BYTES = 2**15
+
+
+class Append(msgspec.Struct, forbid_unknown_fields=True):
+    """An event that holds only audio, as nearly all do."""
+
+    type: str
+    audio: bytes
+    event_id: Annotated[str, msgspec.Meta(max_length=NAME_CHARACTERS)] | None = None
+    format: str | None = None
+    sample_rate_hz: int | None = None
+
+
+_read_append = msgspec.json.Decoder(Append).decode
 
 
 class Socket:
@@ -62,6 +85,35 @@ class Socket:
         """The next message, as JSON. Raises InvalidInput for one that is not an object."""
         data = await self.receive_raw(opening)
         return parse(data, self._limits) if len(data) < QUICK_BYTES else await parse_large(data, self._limits)
+
+    @contextmanager
+    def taking_audio(self, kind: str, hear: Callable[[Append], bool]) -> Iterator[None]:
+        """Gives small events of this kind straight to `hear`, which costs half as much as waking the task that reads.
+
+        Any event that `hear` declines or refuses comes through `receive` as usual, and in order.
+        """
+        most = min(SHORTCUT_BYTES, self._limits.message_bytes)
+
+        def shortcut(data: bytes) -> bool:
+            try:
+                if (
+                    len(data) > most
+                    or self._allowance < 1
+                    or (event := _read_append(data)).type != kind
+                    or not hear(event)
+                ):
+                    return False
+            except (ValueError, AntiphonError):
+                return False
+            self._count()
+            self._working_since = None
+            return True
+
+        self.wire.shortcut = shortcut
+        try:
+            yield
+        finally:
+            self.wire.shortcut = None
 
     def write(self, data: bytes, binary: bool = False) -> None:
         """Sends a message without waiting. Follow a burst of them with `drain`."""

@@ -14,6 +14,7 @@ import uvicorn
 from starlette.types import Message
 from uvicorn.server import ServerState
 from websockets import CloseCode, Frame, Headers, Opcode, Request, Response, ServerProtocol, State
+from websockets.frames import apply_mask  # type: ignore[attr-defined]
 
 from antiphon.server.context import Worker
 from antiphon.server.transport.wire import Wire
@@ -25,6 +26,8 @@ REST_SECONDS = 0.05
 UNREAD_BYTES, UNREAD_MESSAGES = 2**16, 64  # at which reading stops. Fewer bytes are not worth accounting for
 PING_SECONDS = 20
 CLOSE_SECONDS = 10
+
+_MASKED_TEXT = b"\x81\xfe"
 
 log = logging.getLogger("antiphon")
 _quiet = logging.getLogger("antiphon.websockets")  # the library logs every handshake
@@ -41,9 +44,9 @@ class WebSocketWire(Wire, asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._fragments = bytearray()
-        self._binary = self._paused = self._resting = self._accepted = self._deaf = False
+        self._binary = self._fragmented = self._paused = self._resting = self._accepted = self._deaf = False
         self._heard = True  # since the last ping
-        self._arriving_bytes = 0  # of the next message
+        self._unparsed_bytes = 0  # of the next frame
         self._own_bytes = 0  # of pongs and pings, written while the client was not reading
 
     def accept(self, worker: Worker, subprotocol: str | None) -> None:
@@ -56,8 +59,8 @@ class WebSocketWire(Wire, asyncio.Protocol):
         self._want_more()
 
     def write(self, data: bytes, binary: bool = False) -> None:
-        if self._parser.state is State.OPEN and not self._transport.is_closing():
-            self._transport.writelines((_header(len(data), binary), data))
+        if not (self.gone or self._transport.is_closing()):
+            self._transport.write(_header(len(data), binary) + data)
 
     def close(self, code: int) -> None:
         if self._parser.state is State.OPEN and not self.gone:
@@ -97,6 +100,8 @@ class WebSocketWire(Wire, asyncio.Protocol):
         if not self._accepted:
             return None if self._paused else self._shake_hands(data)  # a client must wait for the answer
         parser, frames, self._heard = self._parser, 0, True
+        if self._takes_shortcut(data):
+            return None
         for start in range(0, len(data), SLICE_BYTES):
             if frames > TURN_FRAMES:  # a flood of tiny frames
                 self._resting = True
@@ -106,30 +111,44 @@ class WebSocketWire(Wire, asyncio.Protocol):
             if self._deaf:
                 break
             parser.receive_data(piece := data[start : start + SLICE_BYTES])
-            self._arriving_bytes += len(piece)
+            self._unparsed_bytes += len(piece)
             for frame in parser.events_received():
                 self._take(cast(Frame, frame))
                 frames += 1
         self._flush()
-        if (held := self._arriving_bytes + self._unread_bytes) > UNREAD_BYTES or self._account.size:
-            self._account.set(held if held > UNREAD_BYTES else 0)
+        if parser.state is not State.OPEN:
+            self.lose()
+        self._count_memory()
         if self._unread_bytes > UNREAD_BYTES or len(self._inbox) > UNREAD_MESSAGES:
             self._pause()
         return None
 
+    def _takes_shortcut(self, data: bytes) -> bool:
+        """Offers the shortcut what is nearly every read: one whole text frame, with a length of 16 bits."""
+        return (
+            data.startswith(_MASKED_TEXT)
+            and len(data) == 8 + int.from_bytes(data[2:4])
+            and not (self._unparsed_bytes or self._fragmented or self._deaf)
+            and self._arrived.awaited
+            and self.shortcut is not None
+            and self.shortcut(apply_mask(data[8:], data[4:8]))
+        )
+
     def _take(self, frame: Frame) -> None:
         opcode, data, frame.data = frame.opcode, frame.data, b""  # the parser keeps its last frame
+        self._unparsed_bytes -= len(data) + (6 if len(data) < 126 else 8 if len(data) < 2**16 else 14)
         if opcode is Opcode.TEXT or opcode is Opcode.BINARY:
             self._binary = opcode is Opcode.BINARY
         elif opcode is not Opcode.CONT:  # the parser has answered it
-            self._arriving_bytes = len(self._fragments)
             return
-        if not frame.fin or self._fragments:
+        if self._fragmented or not frame.fin:
             self._fragments += data
-            if not frame.fin:
+            self._fragmented = not frame.fin
+            if self._fragmented:
                 return
             data, self._fragments = self._fragments, bytearray()
-        self._arriving_bytes = 0
+        if self.shortcut and not self._binary and self._arrived.awaited and self.shortcut(cast(bytes, data)):
+            return
         try:
             self.put(bytes(data) if self._binary else str(data, "utf-8"))
         except UnicodeDecodeError:
@@ -164,8 +183,11 @@ class WebSocketWire(Wire, asyncio.Protocol):
         if self._paused and not self._resting and not self._transport.is_closing():
             self._paused = False
             self._transport.resume_reading()
-            if self._accepted:
-                self._account.set(self._arriving_bytes if self._arriving_bytes > UNREAD_BYTES else 0)
+            self._count_memory()
+
+    def _count_memory(self) -> None:
+        held = self._unparsed_bytes + len(self._fragments) + self._unread_bytes
+        self._account.set(held if held > UNREAD_BYTES else 0)
 
     def _overflow(self, error: Exception) -> None:
         self._drop_what_is_arriving()
@@ -176,7 +198,7 @@ class WebSocketWire(Wire, asyncio.Protocol):
         """Stops parsing. The parser refers to itself, so its buffer would otherwise wait for the cycle collector."""
         if not self._deaf:
             self._parser.receive_eof()
-        self._deaf, self._fragments, self._arriving_bytes = True, bytearray(), 0
+        self._deaf, self._fragments, self._unparsed_bytes = True, bytearray(), 0
 
     def _ping(self) -> None:
         if not (self._heard or self._paused):

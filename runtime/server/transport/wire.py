@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from copy import copy
 
 from antiphon.server.tasks import Signal
@@ -19,6 +20,8 @@ class Wire(ABC):
         self.writable = asyncio.Event()  # also once it has gone
         self.writable.set()
         self.gone = False
+        # Is offered each text that arrives while `receive` is waiting, and says whether it has dealt with it.
+        self.shortcut: Callable[[bytes], bool] | None = None
         self._inbox: deque[str | bytes] = deque()
         self._unread_bytes = 0
         self._arrived = Signal()

@@ -14,10 +14,11 @@ from antiphon.server.errors import ProtocolError, TooFast
 from antiphon.server.protocols.live.server_events import CHUNK_SECONDS, LiveOutput
 from antiphon.server.protocols.live.settings import LiveSettings
 from antiphon.server.protocols.outbox import Json, new_id
-from antiphon.server.protocols.pcm import Decoder
+from antiphon.server.protocols.pcm import WIDTHS, Decoder
 from antiphon.server.protocols.tools import tool_result
 from antiphon.server.tasks import until_first
 from antiphon.server.transport.json_fields import JsonFields
+from antiphon.server.transport.sockets import Append
 
 STALL_SECONDS = 0.4  # past the end of the client's audio, after which the model is given silence
 NOMINAL_SECONDS = 24 * 3600  # the protocol needs an `expires_at`, though a session here has no set end
@@ -41,7 +42,8 @@ class LiveClientEvents:
         return self._identity | self._settings.report()
 
     async def run(self) -> None:
-        await until_first(self._listen(), self._fill_stalls())
+        with self._outbox.socket.taking_audio("session.input_audio.append", self._hear_now):
+            await until_first(self._listen(), self._fill_stalls())
 
     async def _listen(self) -> None:
         while not self._closed:
@@ -98,9 +100,20 @@ class LiveClientEvents:
     async def _hear(self, event: JsonFields) -> None:
         data, form = event.required("audio", event.binary("audio")), self._settings.format
         if not self._muted:
-            self._out.begin_input()
-            self._heard_until = max(self._heard_until or 0.0, time.monotonic()) + form.seconds(len(data))
+            self._count(data)
             await self._session.send_audio(self._decoder.decode(data, form.encoding), form.rate)
+
+    def _hear_now(self, event: Append) -> bool:
+        data, (encoding, rate) = event.audio, self._settings.format
+        if self._muted or len(data) % WIDTHS[encoding]:
+            return False
+        if sent := self._session.send_audio_now(self._decoder.decode(data, encoding), rate):
+            self._count(data)
+        return sent
+
+    def _count(self, data: bytes) -> None:
+        self._out.begin_input()
+        self._heard_until = max(self._heard_until or 0.0, time.monotonic()) + self._settings.format.seconds(len(data))
 
     def _add_message(self, role: str, text: str) -> None:
         self._session.note(AddItem(new_id("item"), role, text), flush=False)

@@ -18,7 +18,7 @@ from antiphon.server.engine.remote_session import RemoteSession
 from antiphon.server.errors import Unavailable, code_of, forget_frames, openai_error
 from antiphon.server.protocols.captions import Captions
 from antiphon.server.protocols.live.settings import LiveSettings
-from antiphon.server.protocols.outbox import Outbox, new_id
+from antiphon.server.protocols.outbox import AudioHead, Outbox, new_id
 from antiphon.server.protocols.pcm import Encoder
 from antiphon.server.tasks import until_first
 
@@ -26,6 +26,8 @@ CHUNK_SECONDS = 0.08
 TURN_LEAD_SECONDS = 0.16  # how far ahead of playback a reply is sent. After a barge-in, this much is still heard
 FRAME_LEAD_SECONDS = 0.4  # a frame model follows the client's own clock, unless that runs further ahead
 QUEUED_SECONDS = 120  # of unsent audio, at which the session pauses
+
+_AUDIO = AudioHead("session.output_audio.delta")
 
 
 class LiveOutput(ABC):
@@ -79,7 +81,7 @@ class LiveOutput(ABC):
             times = {"start_ms": max(0, self.milliseconds(start)), "end_ms": self.milliseconds(self._played_at)}
             self.outbox.emit("session.output_transcript.delta", delta=words, **times)
         if data:
-            self.outbox.emit("session.output_audio.delta", delta=data)
+            self.outbox.emit_audio(_AUDIO, data)
 
     def _delegate(self, call: ToolCall) -> None:
         """Sends a tool call as the one output of a delegated response."""
@@ -103,20 +105,32 @@ class LiveOutput(ABC):
 class FrameOutput(LiveOutput):
     """A frame model's audio has its own silences, and comes as the caller's does."""
 
+    _words = ""  # that go with the next frame
+
     async def run(self) -> None:
-        words = ""
-        async for event in self.session:
-            if type(event) is Audio:
-                if (early := self._played_at - time.monotonic() - FRAME_LEAD_SECONDS) > 0:
-                    await asyncio.sleep(early)
-                self._send(b"".join(self._encoder.encode(event)), words)
-                words = ""
-            elif isinstance(event, Text):
-                words += event.text
-            else:
-                self._translate(event)
-            await self.outbox.flush()
+        with self.session.giving_audio(self._say_now):
+            async for event in self.session:
+                if isinstance(event, Audio):
+                    await asyncio.sleep(self._early_seconds())
+                    self._say(event)
+                elif isinstance(event, Text):
+                    self._words += event.text
+                else:
+                    self._translate(event)
+                await self.outbox.flush()
         self._end()
+
+    def _early_seconds(self) -> float:
+        return self._played_at - time.monotonic() - FRAME_LEAD_SECONDS
+
+    def _say_now(self, audio: Audio) -> bool:
+        if ready := self.outbox.has_room and self._early_seconds() <= 0:
+            self._say(audio)
+        return ready
+
+    def _say(self, audio: Audio) -> None:
+        words, self._words = self._words, ""
+        self._send(b"".join(self._encoder.encode(audio)), words)
 
 
 @dataclass(eq=False)

@@ -17,7 +17,7 @@ from antiphon.server.protocols.realtime.settings import RealtimeSettings
 from antiphon.server.protocols.tools import tool_result
 from antiphon.server.tasks import until_first
 from antiphon.server.transport.json_fields import NAME_CHARACTERS, JsonFields
-from antiphon.server.transport.sockets import Socket
+from antiphon.server.transport.sockets import Append, Socket
 
 METADATA_BYTES = 2**14
 SILENT_CALLER = "(The caller has said nothing for a while.)"  # stands in for the user after `idle_timeout_ms`
@@ -58,7 +58,8 @@ class ClientEvents:
 
     async def run(self) -> None:
         await self.outbox.flush()
-        await until_first(self.listen(self.outbox.socket), self.out.run())
+        with self.outbox.socket.taking_audio("input_audio_buffer.append", self._hear_now):
+            await until_first(self.listen(self.outbox.socket), self.out.run())
 
     async def listen(self, socket: Socket) -> None:
         while not self.closed:
@@ -100,6 +101,12 @@ class ClientEvents:
 
     async def on_input_audio_buffer_append(self, event: JsonFields) -> None:
         await self.hear(event.required("audio", event.binary("audio")))
+
+    def _hear_now(self, event: Append) -> bool:
+        settings = self.out.settings
+        encoding, rate = settings.input
+        usual = event.format in (None, encoding) and event.sample_rate_hz in (None, rate)
+        return usual and not (settings.manual or settings.idle_seconds) and self._input.hear_now(event.audio)
 
     async def hear(self, data: bytes) -> None:
         settings = self.out.settings

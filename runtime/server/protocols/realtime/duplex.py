@@ -44,9 +44,9 @@ class DuplexReply(Reply):
         if not begun:
             self._emit("speak", metadata={"model_speak": True})
 
-    def _audio_fields(self) -> Json:
+    def _send_audio(self, data: bytes) -> None:
         form, so_far = self._encoder.format, {"audio_duration_ms": round(self.seconds * 1000)}
-        return {"format": form.encoding, "sample_rate_hz": form.rate, "metadata": so_far}
+        self._emit("output_audio.delta", format=form.encoding, sample_rate_hz=form.rate, metadata=so_far, delta=data)
 
     def _response(self, status: str, details: Json | None = None) -> Json:
         metadata = (self._options.metadata or {}) | {"playback": {"sent_ms": round(self.seconds * 1000)}}

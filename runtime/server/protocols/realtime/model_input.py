@@ -11,7 +11,7 @@ from antiphon.scheduler.events import Reason
 from antiphon.scheduler.session import Kind
 from antiphon.server.errors import ProtocolError
 from antiphon.server.protocols.outbox import Json
-from antiphon.server.protocols.pcm import Decoder
+from antiphon.server.protocols.pcm import WIDTHS, Decoder
 from antiphon.server.protocols.realtime.items import message_pictures, message_text
 from antiphon.server.protocols.realtime.reply import ResponseOptions
 from antiphon.server.protocols.realtime.server_events import ServerEvents
@@ -54,6 +54,12 @@ class ModelInput(ABC):
     async def hear(self, data: bytes) -> None:
         encoding, rate = self._out.settings.input
         await self._session.send_audio(self._decoder.decode(data, encoding), rate)
+
+    def hear_now(self, data: bytes) -> bool:
+        encoding, rate = self._out.settings.input
+        return not len(data) % WIDTHS[encoding] and self._session.send_audio_now(
+            self._decoder.decode(data, encoding), rate
+        )
 
     async def show(self, files: list[bytes]) -> None:
         """Shows the model these pictures, or none if any of them is refused."""

@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 from antiphon.scheduler.errors import AntiphonError
-from antiphon.server.protocols.outbox import Json, Outbox
+from antiphon.server.protocols.outbox import AudioHead, Json, Outbox
 from antiphon.server.transport.json_fields import as_json
 from antiphon.server.transport.sockets import Socket
 
@@ -17,6 +17,9 @@ class BetaOutbox(Outbox):
     def emit(self, kind: str, /, **fields: Any) -> None:
         if kind != "conversation.item.done":
             super().emit(kind, **fields)
+
+    def emit_audio(self, head: AudioHead, data: bytes) -> None:
+        self.emit(head.kind, **head.fields, delta=data)
 
     def _write(self, event: Json) -> None:
         kind = event["type"].replace("conversation.item.added", "conversation.item.created")
@@ -55,6 +58,9 @@ class Journal(Outbox):
         self.socket = socket
         for data in (as_json(greeting | {"event_id": next(self._ids)}), *self._kept):
             socket.write(data)
+
+    def emit_audio(self, head: AudioHead, data: bytes) -> None:
+        self.emit(head.kind, **head.fields, delta=data)
 
     def _write(self, event: Json) -> None:
         event["server_event_seq"] = self.emitted

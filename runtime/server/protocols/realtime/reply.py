@@ -8,7 +8,7 @@ from antiphon.model_defs.base.notes import call_key, reply_key
 from antiphon.scheduler.events import Audio, Reason, ResponseEnd, ToolCall, TurnReport
 from antiphon.server.errors import openai_error
 from antiphon.server.protocols.captions import Captions
-from antiphon.server.protocols.outbox import Json, Outbox, new_id
+from antiphon.server.protocols.outbox import AudioHead, Json, Outbox, new_id
 from antiphon.server.protocols.pcm import Encoder, Format
 from antiphon.server.protocols.realtime.items import Items, new_item
 from antiphon.server.protocols.realtime.settings import RealtimeSettings
@@ -41,13 +41,15 @@ class Reply:
         self._aloud = options.aloud
         self._encoder = Encoder(options.format)
         self._place = {"response_id": self.id, "item_id": self.item_id, "output_index": 0, "content_index": 0}
+        self._audio_head = AudioHead("response.output_audio.delta", **self._place)
         self._message: Json | None = None
         self._output: list[Json] = []
         self._text, self._captions = "", Captions()
         outbox.emit("response.created", response=self._response("in_progress"))
 
     def say(self, audio: Audio) -> None:
-        self._begin()
+        if not self._message:
+            self._begin()
         self._deltas(self._encoder.encode(audio))
 
     def write(self, text: str) -> None:
@@ -105,9 +107,8 @@ class Reply:
             "metadata": self._options.metadata,
         }
 
-    def _audio_fields(self) -> Json:
-        """The fields that a dialect adds to each audio delta."""
-        return {}
+    def _send_audio(self, data: bytes) -> None:
+        self._outbox.emit_audio(self._audio_head, data)
 
     def _begin(self) -> None:
         if not self._message:
@@ -118,7 +119,7 @@ class Reply:
     def _deltas(self, deltas: Iterable[bytes]) -> None:
         for data in deltas:
             self.seconds += self._encoder.format.seconds(len(data))
-            self._outbox.emit("response.output_audio.delta", **self._place, **self._audio_fields(), delta=data)
+            self._send_audio(data)
 
     def _end_message(self, status: str) -> None:
         if not (message := self._message):

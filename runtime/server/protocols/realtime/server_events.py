@@ -49,9 +49,10 @@ class ServerEvents:
         self.speech_id: str | None = None  # of the item that the caller is speaking
 
     async def run(self) -> None:
-        async for event in self.session:
-            self.translate(event)
-            await self.outbox.flush()
+        with self.session.giving_audio(self._say_now):
+            async for event in self.session:
+                self.translate(event)
+                await self.outbox.flush()
         done = self.session.done
         raise (done and done.error) or Unavailable("the server is shutting down")
 
@@ -126,6 +127,11 @@ class ServerEvents:
     def refuse(self, error: AntiphonError, event_id: str | None = None) -> None:
         self.outbox.socket.worker.metrics.refusals.labels(code_of(error)).inc()
         self.outbox.emit("error", error=error_event(forget_frames(error), event_id)["error"])
+
+    def _say_now(self, audio: Audio) -> bool:
+        if ready := self.outbox.has_room:
+            self._open_reply().say(audio)
+        return ready
 
     def _open_reply(self) -> Reply:
         return self.reply or self.begin(ResponseOptions.of(self.settings))

@@ -12,6 +12,7 @@ from antiphon.server.protocols.realtime.model_input import EMPTY_COMMIT
 from antiphon.server.protocols.realtime.server_events import ServerEvents
 from antiphon.server.protocols.realtime.settings import RealtimeSettings
 from antiphon.server.transport.json_fields import JsonFields
+from antiphon.server.transport.sockets import Append
 
 
 def default_settings(model: ModelInfo) -> RealtimeSettings:
@@ -47,6 +48,10 @@ class TranscriptionClientEvents(ClientEvents):
 
     def report(self) -> Json:
         return {"id": self.id} | report(self.settings)
+
+    def _hear_now(self, event: Append) -> bool:
+        self._uncommitted |= bool(event.audio)
+        return super()._hear_now(event)
 
     async def hear(self, data: bytes) -> None:
         await super().hear(data)

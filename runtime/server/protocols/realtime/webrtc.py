@@ -15,7 +15,7 @@ from antiphon.scheduler.errors import Closed, InvalidInput, QueueFull
 from antiphon.scheduler.events import Event, SpeechBoundary
 from antiphon.server.context import Worker
 from antiphon.server.errors import Idle, Unavailable
-from antiphon.server.protocols.outbox import Json, Outbox
+from antiphon.server.protocols.outbox import AudioHead, Json, Outbox
 from antiphon.server.protocols.pcm import OPENAI
 from antiphon.server.protocols.realtime import transcription
 from antiphon.server.protocols.realtime.client_events import ClientEvents
@@ -69,15 +69,19 @@ class _CallOutbox(Outbox):
         self.track = track
         self.controllers: list[Socket] = []
 
+    @property
+    def has_room(self) -> bool:
+        return super().has_room and self.track.unplayed_bytes < AHEAD_BYTES
+
+    def emit_audio(self, head: AudioHead, data: bytes) -> None:
+        self.track.add(head.fields["response_id"], data)
+
     def _write(self, event: Json) -> None:
-        if event["type"] == "response.output_audio.delta":
-            return self.track.add(event["response_id"], event["delta"])
         if event["type"] == "response.done":
             self.track.end(event["response"]["id"])
         self.socket.write(data := as_json(event))
         for socket in self.controllers:
             socket.write(data) if socket.wire.writable.is_set() else socket.wire.fail(Idle("events are not being read"))
-        return None
 
     async def flush(self) -> None:
         await super().flush()
