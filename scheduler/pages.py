@@ -1,6 +1,6 @@
 """Which session holds which KV page. The tensors are elsewhere: they follow `edits` and `copies` before each launch."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -30,7 +30,6 @@ class PagePool:
         self.name = name
         self.size = size
         self.reserved = 0
-        self.highest = 0  # of the pages that have ever been taken, which go in order
         self.edits: dict[tuple[int, int], int] = {}  # (slot, place in its table) -> page
         self.copies: list[tuple[int, int]] = []  # (from, to), in order
         self._unused = list(range(size, SCRATCH, -1))  # a stack, so that the same few pages stay warm
@@ -38,6 +37,8 @@ class PagePool:
         self._cachers: Counter[int] = Counter()  # prefixes
         self._prefixes: dict[Hashable, tuple[list[int], int]] = {}  # pages and tokens, least recently used first
         self._keepers: dict[Prefix, list[PageTable]] = {}
+        self._wanted: deque[int] = deque(maxlen=8 * CACHED_PREFIXES)  # hashes of the prefixes asked for lately
+        self._repeated: set[Hashable] = set()  # cached prefixes that were asked for more than once
 
     @property
     def free(self) -> int:
@@ -52,12 +53,17 @@ class PagePool:
         self._unused[:0] = range(self.size + count, self.size, -1)
         self.size += count
 
+    def shed(self) -> list[int]:
+        """Drops the cached prefixes that only one session has asked for. Returns the pages that now hold nothing."""
+        for key in self._prefixes.keys() - self._repeated:
+            self._evict(key)
+        return sorted(self._unused)
+
     def _take(self) -> int:
         while not self._unused:
-            self._evict()
+            self._evict(next(iter(self._prefixes)))
         page = self._unused.pop()
         self._holders[page] += 1
-        self.highest = max(self.highest, page)
         return page
 
     def _drop(self, page: int, counts: Counter[int]) -> None:
@@ -67,8 +73,9 @@ class PagePool:
             if page not in self._holders and page not in self._cachers:
                 self._unused.append(page)
 
-    def _evict(self) -> None:
-        pages, _ = self._prefixes.pop(next(iter(self._prefixes)))
+    def _evict(self, key: Hashable) -> None:
+        pages, _ = self._prefixes.pop(key)
+        self._repeated.discard(key)
         for page in pages:
             self._drop(page, self._cachers)
 
@@ -125,8 +132,11 @@ class PageTable:
         if key not in pool._prefixes:
             pool._prefixes[key] = (list(self.pages), tokens)
             pool._cachers.update(self.pages)
+            if hash(key) in pool._wanted:
+                pool._repeated.add(key)
+            pool._wanted.append(hash(key))
             if len(pool._prefixes) > CACHED_PREFIXES:
-                pool._evict()
+                pool._evict(next(iter(pool._prefixes)))
             self.trim(tokens)
 
     def adopt(self, key: Hashable) -> bool:
@@ -142,6 +152,7 @@ class PageTable:
         else:
             return False
         self._holds_prefix = True
+        pool._repeated |= {key} & pool._prefixes.keys()
         pool._holders.update(pages)
         for page in pages:
             self._append(page)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from antiphon.kernels import PageLayout, Pages
 from antiphon.kernels.pages import FP8, INT4, INT8, page_elements
+from antiphon.model_defs.base.threads import discard_memory
 from antiphon.scheduler.errors import AtCapacity
 from antiphon.scheduler.pages import PAGE_TOKENS, SCRATCH, PagePool, pages_for
 
@@ -174,6 +175,13 @@ class PagedKV:
         shape = 2, self._depth, count + 1, page_elements(*self._page, self._dtype)
         self.pages = _zeros(shape, self._dtype, self.table.device)
         self.layers = [Pages.within(block, *self._page) for block in self.pages.unbind(1)]
+
+    def give_back(self) -> None:
+        """On a CPU, returns the memory of the pages that hold nothing to the system. They then read as zeros."""
+        unused = np.array(self.pool.shed(), np.int64)
+        for run in np.split(unused, np.flatnonzero(np.diff(unused) > 1) + 1) if len(unused) else ():
+            for layer in self.pages.flatten(0, 1):
+                discard_memory(layer[int(run[0])].data_ptr(), len(run) * layer[0].nbytes)
 
     def follow(self) -> None:
         pool = self.pool

@@ -1,9 +1,11 @@
 """Calls into the C runtime that govern threads and memory. They do nothing except on Linux."""
 
 import ctypes
+import mmap
 import sys
 
 _OMP_PAUSE_SOFT = 1
+_MADV_DONTNEED = 4
 
 
 def stop_openmp_threads() -> None:
@@ -14,7 +16,14 @@ def stop_openmp_threads() -> None:
     call_c("omp_pause_resource_all", _OMP_PAUSE_SOFT)
 
 
-def call_c(name: str, *arguments: int) -> None:
+def discard_memory(address: int, size: int) -> None:
+    """Frees the whole pages of memory in this range, which stays mapped."""
+    start, end = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE, (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if end > start:
+        call_c("madvise", ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_DONTNEED)
+
+
+def call_c(name: str, *arguments: object) -> None:
     """Calls a function of the C runtime or of OpenMP, if this process has it."""
     if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
         function(*arguments)

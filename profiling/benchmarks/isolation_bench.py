@@ -26,7 +26,7 @@ MOST_RATIO = 1.5  # of the caller's p99 first audio, over its own when alone
 MOST_GROWTH_MB = 50
 SETTLE_SECONDS = 4  # for the server to give memory back
 LIMITS = "--limit=live_sessions=4", "--limit=connections=150"
-PERSONA = "Reply in one short sentence."
+PERSONA, QUESTION = "Reply in one short sentence.", "What is the capital of France?"
 
 # The limit on open files that most systems give a service.
 _SERVE = """import resource, runpy
@@ -49,9 +49,10 @@ def run(
         speech.write_bytes(pcm16(spoken_question(misbehaving.RATE, dialer.generated)).tobytes())
 
         def call() -> Caller:
-            return crowd(dialer, 1, seconds, Dial(instructions=PERSONA))[0]
+            return crowd(dialer, 1, seconds, Dial(instructions=PERSONA), QUESTION)[0]
 
         log.info("calling alone")
+        crowd(dialer, 1, min(seconds, 1), Dial(instructions=PERSONA), QUESTION)  # warms up
         first, rows = call(), []
         before = _megabytes(server)
         for way in ways:
@@ -64,11 +65,8 @@ def run(
         after, tracebacks = _megabytes(server), server.tracebacks
     alone = (_p99_ms(first) + _p99_ms(last)) / 2
     calls = [_row(*row, alone) for row in [("alone, first", 0, first, True), *rows, ("alone, last", 0, last, True)]]
-    memory = [
-        {"memory": name, "before_mb": was, "after_mb": now, "met": now - was <= MOST_GROWTH_MB}
-        for name, was, now in zip(("all", "without the KV pages in use so far"), before, after, strict=True)
-    ]
-    return [*calls, *memory, {"tracebacks": tracebacks, "met": not tracebacks}]
+    whole = {"before_mb": before, "after_mb": after, "tracebacks": tracebacks}
+    return [*calls, whole | {"met": after - before <= MOST_GROWTH_MB and not tracebacks}]
 
 
 @contextmanager
@@ -95,11 +93,12 @@ def _admits_another(dialer: Remote) -> bool:
     return True
 
 
-def _megabytes(server: Served) -> tuple[float, float]:
-    """Its resident memory, and that less its KV pages, which are allocated at start-up and resident once written."""
+def _megabytes(server: Served) -> float:
+    """The resident memory of all of its processes, once it is at rest."""
+    while server.metrics()["antiphon_client_bytes"] or server.metrics()["antiphon_sessions"]:
+        time.sleep(1)
     time.sleep(SETTLE_SECONDS)
-    resident = sum(process.memory_info().rss for process in server.processes())
-    return resident / 1e6, (resident - server.metrics()["antiphon_pages_written_bytes"]) / 1e6
+    return float(sum(process.memory_info().rss for process in server.processes())) / 1e6
 
 
 def _p99_ms(caller: Caller) -> float:

@@ -1,4 +1,4 @@
-"""Soaks a server in callers who vanish, stall, cancel and resume, and checks what the well-behaved ones get."""
+"""Soaks two workers in callers who vanish, stall, cancel, resume or behave, and checks what the last two get."""
 
 import asyncio
 import base64
@@ -11,11 +11,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+import httpx
 import numpy as np
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed
 
 from antiphon.model_defs.registry import find_model
+from antiphon.profiling.load.one_call import calls_for
 from antiphon.profiling.load.served import Served, served
 from antiphon.profiling.tables import Row
 from antiphon.scheduler.errors import AntiphonError, AtCapacity
@@ -25,12 +27,14 @@ CALLERS = 6
 SESSIONS = 8  # few enough that those kept for a resume now and then fill the server
 RESUME_SECONDS = 3
 PATIENCE_SECONDS = 60  # for one call
+SETTLE_SECONDS = 0.5  # for the last sockets to close
 WARM_SHARE = 0.15  # of the time, before memory is first read: caches and allocators grow until their first use is over
 GROWTH_MIB = 64  # what glibc takes from the system at a time
 
 _TEXT = "The quick brown fox jumps over the lazy dog. It does so twice."
 _PIECE = base64.b64encode(np.random.default_rng(0).integers(-9000, 9000, 1920).astype("<i2").tobytes()).decode()
 _FRAMES = 12
+_TAKE_AN_EAR = "minicpm-o", "moshi", "personaplex"
 
 log = logging.getLogger("antiphon")
 
@@ -144,12 +148,14 @@ _WAYS: dict[str, Callable[[_Caller, random.Random], Awaitable[None]]] = {
 _WHOLE = ("well-behaved", "resumed")  # these must get every sample
 
 
-def run(model: str, device: str, seconds: float) -> list[Row]:
+def run(model: str, device: str, seconds: float, webrtc: bool = False) -> list[Row]:
+    """With `webrtc`, some calls send UDP to this machine's own network address."""
     kind = find_model(model).kind
+    weights = "model=tiny,ear=tiny" if model in _TAKE_AN_EAR else "tiny"
     limits = (f"--limit=sessions={SESSIONS}", f"--limit=resume_seconds={RESUME_SECONDS}")
-    flags = ("--model", model, "--weights", "tiny", "--device", device, "--port", "0", *limits)
+    flags = ("--model", model, "--weights", weights, "--device", device, "--port", "0", "--workers", "2", *limits)
     with served("-m", "antiphon.serve", *flags) as server:
-        soak, empty = _Soak(server, kind), server.metrics()
+        soak, empty = _Soak(server, kind, webrtc), server.metrics()
         warm = asyncio.run(soak.spell(seconds * WARM_SHARE))
         last = asyncio.run(soak.spell(seconds * (1 - WARM_SHARE)))
 
@@ -159,12 +165,12 @@ def run(model: str, device: str, seconds: float) -> list[Row]:
     rows = [
         {"callers": way, "calls": soak.calls[way], "failed": soak.failed[way]}
         | {"passed": soak.calls[way] > 0 and not soak.failed[way]}
-        for way in _WAYS
+        for way in soak.ways
     ]
-    for name in ("slots_free", "pages_free"):
+    for name in ("slots_free", "pages_free", "client_bytes"):
         before, after = empty[f"antiphon_{name}"], last[f"antiphon_{name}"]
         rows.append(row(name, before, after) | {"passed": before == after})
-    for process, prefix in (("sockets", "process"), ("engine", "antiphon_engine_process")):
+    for process, prefix in (("workers", "process"), ("engine", "antiphon_engine_process")):
         if (resident := f"{prefix}_resident_memory_bytes") in last:  # only Linux tells
             rows.append(row(f"{process}: resident MiB", warm[resident] / 2**20, last[resident] / 2**20, GROWTH_MIB))
             rows.append(row(f"{process}: open files", empty[f"{prefix}_open_fds"], last[f"{prefix}_open_fds"], 2))
@@ -172,7 +178,9 @@ def run(model: str, device: str, seconds: float) -> list[Row]:
 
 
 class _Soak:
-    def __init__(self, server: Served, kind: Kind) -> None:
+    def __init__(self, server: Served, kind: Kind, webrtc: bool) -> None:
+        self._others = calls_for(server.model(), webrtc)
+        self.ways = [*_WAYS, *self._others]
         self.calls, self.failed = Counter[str](), Counter[str]()
         self._server, self._kind = server, kind
         self._dice = random.Random(0)
@@ -187,26 +195,33 @@ class _Soak:
         end = time.monotonic() + seconds
         await asyncio.gather(*(self._call_until(end) for _ in range(CALLERS)))
         end = time.monotonic() + PATIENCE_SECONDS
-        while (metrics := self._server.metrics())["antiphon_sessions"] and time.monotonic() < end:
+        while self._server.metrics()["antiphon_sessions"] and time.monotonic() < end:
             await asyncio.sleep(0.1)
-        return metrics
+        await asyncio.sleep(SETTLE_SECONDS)
+        return self._server.metrics()
 
     async def _call_until(self, end: float) -> None:
         while time.monotonic() < end:
-            way = min(_WAYS, key=lambda way: (self.calls[way], self._dice.random()))
+            way = min(self.ways, key=lambda way: (self.calls[way], self._dice.random()))
             self.calls[way] += 1
             try:
-                async with self._dialled() as caller:
-                    await _WAYS[way](caller, self._dice)
-                if way in _WHOLE and caller.audio_bytes != self._whole_bytes:
-                    raise AntiphonError(f"it got {caller.audio_bytes} bytes of audio, and not {self._whole_bytes}")
+                await self._call(way)
             except AtCapacity:
                 self.calls[way] -= 1
                 await asyncio.sleep(0.1)
-            except (AntiphonError, ConnectionClosed, OSError) as error:
+            except (AntiphonError, ConnectionClosed, OSError, httpx.HTTPError) as error:
                 self.failed[way] += 1
                 log.warning("a %s call failed: %s", way, str(error) or type(error).__name__)
             log.info("%d calls, and %.0f s of this spell to go", self.calls.total(), end - time.monotonic())
+
+    async def _call(self, way: str) -> None:
+        if way in self._others:
+            return await asyncio.wait_for(self._others[way](self._server.url, self._kind), PATIENCE_SECONDS)
+        async with self._dialled() as caller:
+            await _WAYS[way](caller, self._dice)
+        if way in _WHOLE and caller.audio_bytes != self._whole_bytes:
+            raise AntiphonError(f"it got {caller.audio_bytes} bytes of audio, and not {self._whole_bytes}")
+        return None
 
     @asynccontextmanager
     async def _dialled(self) -> AsyncIterator[_Caller]:

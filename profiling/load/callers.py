@@ -77,10 +77,12 @@ class Caller:
         return isinstance(self.failure, AtCapacity)
 
 
-def crowd(dialer: Dialer, callers: int, seconds: float, dial: Dial | None = None) -> list[Caller]:
+def crowd(dialer: Dialer, callers: int, seconds: float, dial: Dial | None = None, asks: str = QUESTION) -> list[Caller]:
     """Runs callers who each hold one call of `seconds`, as `dial` has it, with a seed and by default a persona each."""
     dice, ramp = random.Random(callers), min(RAMP_SECONDS, seconds / 5)
-    question = spoken_question(dialer.model.input_rate, dialer.generated) if dialer.model.takes("detection") else None
+    question = (
+        spoken_question(dialer.model.input_rate, dialer.generated, asks) if dialer.model.takes("detection") else None
+    )
 
     async def one(seed: int) -> Caller:
         caller = Caller()
@@ -183,13 +185,13 @@ def _picture(wanted: PictureFormat) -> Picture:
 
 
 @cache
-def spoken_question(rate: int, generated: bool) -> Samples:
+def spoken_question(rate: int, generated: bool, text: str = QUESTION) -> Samples:
     """A spoken question, for a model that answers only speech. Generated weights take any sound for it."""
     if generated:
         return _noise(rate, 1)
     import soxr
 
-    with Runtime(DEFAULT_SPEECH_MODEL, device="cpu") as voice, voice.open(text=QUESTION, seed=0) as session:
+    with Runtime(DEFAULT_SPEECH_MODEL, device="cpu") as voice, voice.open(text=text, seed=0) as session:
         session.send(None)
         chunks = [event for event in session if isinstance(event, Audio)]
     return np.asarray(soxr.resample(np.concatenate([chunk.samples for chunk in chunks]), chunks[0].rate, rate))

@@ -145,10 +145,10 @@ async def _idle_connections(target: Target, number: int, request: str) -> None:
 
 async def _trickling_body(target: Target) -> None:
     async with target.connection(target.post(15_000_000)) as (reader, writer):
+        target.acted()
         for _ in range(14):
             writer.write(_MEGABYTE)
             await writer.drain()
-        target.acted()
         while not reader.at_eof():
             writer.write(b" ")
             with suppress(TimeoutError):
@@ -158,7 +158,7 @@ async def _trickling_body(target: Target) -> None:
 
 async def _again_and_again(way: Callable[[Target], Awaitable[None]], target: Target) -> None:
     while True:
-        with suppress(OSError, WebSocketException):  # the server may throw it out
+        with suppress(OSError, RuntimeError, WebSocketException):  # the server may throw it out
             await way(target)
         await asyncio.sleep(1)
 

@@ -1,4 +1,4 @@
-"""Calls to a server: ours, vllm-omni's or Moshi's. Only what those also understand is sent."""
+"""Calls to a server: ours, vllm-omni's, Moshi's, or any Live server. Only what those also understand is sent."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from antiphon.audio import ogg_opus
+from antiphon.audio.encoders import Resampler
 from antiphon.audio.files import pcm16
 from antiphon.audio.intake import to_mono
 from antiphon.model_defs.registry import MODELS, find_model
@@ -26,29 +27,33 @@ from antiphon.scheduler.session import Kind
 
 RATE = 24_000  # of what every one of these protocols sends back
 PATIENCE_SECONDS = 60
+LIVE_PAUSE_SECONDS = 0.8  # of silence, after which Live's stock clients take a reply to have ended
 
+_MOSHI, _LIVE = "/api/chat", "/v1/live/sessions"
 _REASONS = {"completed": Reason.COMPLETE, "incomplete": Reason.CAPPED, "cancelled": Reason.CANCELLED}
 _TEXTS = ("response.output_audio_transcript.delta", "response.output_text.delta")
 
 
 class Remote(Dialer):
-    """Calls a server, in Moshi's protocol if the URL ends in /api/chat. `model` is for a server that names none."""
+    """Calls a server, in the protocol of /api/chat or /v1/live/sessions if the URL ends so. `model` is a fallback."""
 
     def __init__(self, url: str, model: str, api_key: str | None = None) -> None:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https", "ws", "wss") or not parts.netloc:
             raise InvalidInput(f"--url must be like http://127.0.0.1:8000, not {url!r}")
         secure = "s" if parts.scheme in ("https", "wss") else ""
-        root = parts.netloc + parts.path.rstrip("/").removesuffix("/api/chat").removesuffix("/v1")
-        self._base, self._moshi = f"ws{secure}://{root}", parts.path.rstrip("/").endswith("/api/chat")
+        path = parts.path.rstrip("/")
+        self._moshi, self._live = path.endswith(_MOSHI), path.endswith(_LIVE)
+        root = parts.netloc + path.removesuffix(_MOSHI).removesuffix(_LIVE).removesuffix("/v1")
+        self._base = f"ws{secure}://{root}"
         key = api_key or os.environ.get("ANTIPHON_API_KEY")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             served = json.loads(self._get("/v1/models"))["data"][0]
         except (OSError, ValueError, LookupError, TypeError) as error:
-            if not self._moshi:  # Moshi's server has no such route
+            if not (self._moshi or self._live):  # whose servers need not have that route
                 raise InvalidInput(f"cannot ask {url} for its model: {error}") from error
-            served = {"id": model if find_model(model).kind is Kind.FRAME else "moshi"}
+            served = {"id": model if self._live or find_model(model).kind is Kind.FRAME else "moshi"}
         self._id = served["id"]
         # Only a built-in name is taken from the server: any other would name a module to import.
         super().__init__(self._id if self._id in MODELS else model, bool(served.get("generated")))
@@ -56,7 +61,9 @@ class Remote(Dialer):
     @asynccontextmanager
     async def call(self, dial: Dial) -> AsyncIterator[Call]:
         if self._moshi:
-            path, begin = "/api/chat?" + urlencode({"text_prompt": "", "voice_prompt": "NATF2.pt"}), self._chat
+            path, begin = f"{_MOSHI}?" + urlencode({"text_prompt": "", "voice_prompt": "NATF2.pt"}), self._chat
+        elif self._live:
+            path, begin = _LIVE, self._live_session
         elif self.model.kind is Kind.SPEECH:
             path, begin = "/v1/audio/speech/stream", self._speech
         else:
@@ -135,6 +142,38 @@ class Remote(Dialer):
                     yield Text(event["delta"])
                 elif event["type"] == "response.done":
                     yield ResponseEnd(_REASONS.get(event["response"].get("status"), Reason.ERROR))
+
+        return Call(send, events())
+
+    async def _live_session(self, socket: ClientConnection, dial: Dial) -> Call:
+        session = {"model": self._id, "instructions": dial.instructions}
+        await socket.send(json.dumps({"type": "session.start", "session": session}))
+        while _checked(await socket.recv())["type"] != "session.started":
+            pass
+        resampler = Resampler(RATE)
+
+        async def send(piece: Input) -> None:
+            if isinstance(piece, str):
+                event = {"type": "session.commentary.append", "content": piece, "delegation_id": None}
+                return await socket.send(json.dumps(event))
+            assert isinstance(piece, np.ndarray)
+            samples = piece if self.model.input_rate == RATE else resampler.convert(piece, self.model.input_rate)
+            audio = pybase64.b64encode_as_string(pcm16(samples).tobytes())
+            return await socket.send(f'{{"type": "session.input_audio.append", "audio": "{audio}"}}')
+
+        async def events() -> AsyncIterator[Event]:
+            """A frame model's whole stream. Of a turn model's, only the sound, so that silence in a reply is a gap."""
+            quiet: float | None = None  # since the last sound of a reply
+            async for message in socket:
+                if (event := _checked(message))["type"] != "session.output_audio.delta":
+                    continue
+                audio = _audio(pybase64.b64decode(event["delta"], validate=True), RATE)
+                if self.model.kind is Kind.FRAME or audio.samples.any():
+                    quiet = 0.0
+                    yield audio
+                elif quiet is not None and (quiet := quiet + len(audio.samples) / RATE) >= LIVE_PAUSE_SECONDS:
+                    quiet = None
+                    yield ResponseEnd(Reason.COMPLETE)
 
         return Call(send, events())
 

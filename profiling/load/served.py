@@ -1,5 +1,6 @@
 """A server of a benchmark's own, on a free loopback port."""
 
+import json
 import os
 import re
 import subprocess
@@ -31,6 +32,10 @@ class Served:
 
         parent = psutil.Process(self.pid)
         return [parent, *parent.children(recursive=True)]
+
+    def model(self) -> dict[str, Any]:
+        with _DIRECT.open(f"{self.url}/v1/models") as response:
+            return dict(json.load(response)["data"][0])
 
     def metrics(self) -> dict[str, float]:
         with _DIRECT.open(f"{self.url}/metrics") as response:

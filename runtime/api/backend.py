@@ -26,7 +26,7 @@ from antiphon.kernels.support.tuning import tuning
 from antiphon.model_defs.base.memory import Memory
 from antiphon.model_defs.base.model import Clip, Model, Setup, Sources, computing_on
 from antiphon.model_defs.base.settings import Settings
-from antiphon.model_defs.base.threads import stop_openmp_threads
+from antiphon.model_defs.base.threads import call_c, stop_openmp_threads
 from antiphon.model_defs.loading.checkpoint import GENERATED
 from antiphon.model_defs.registry import MODELS, find_model, name_of
 from antiphon.scheduler.errors import InvalidInput, Unsupported
@@ -169,9 +169,13 @@ class Backend:
         self.engine.wake()
         return self.engine.turns
 
-    def written_page_bytes(self) -> int:
-        """The size of the pages that have ever been used. On a CPU, only those take memory."""
-        return sum(cache.pool.highest * cache.page_bytes for cache in self.engine.memory.caches)
+    def give_back_memory(self) -> None:
+        """If no session is open, returns what past ones used to the system. Prompts that were wanted twice stay."""
+        with self.engine.lock:
+            if not self.engine.scheduler.sessions:
+                for cache in self.engine.memory.caches if self.setup.device.type == "cpu" else ():
+                    cache.give_back()
+                call_c("malloc_trim", 0)
 
     def stage_seconds(self) -> dict[str, float]:
         """The time that the engine has spent in each stage so far."""

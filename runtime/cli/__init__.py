@@ -116,6 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     soak.set_defaults(run=("bench", "soak"))
     soak.add_argument("--model", default=DEFAULT_FRAME_MODEL, help="(default: %(default)s)")
     soak.add_argument("--seconds", type=_whole(1), default=1200, help="(default: 1200)")
+    soak.add_argument("--webrtc", action="store_true", help="also call by WebRTC, over this machine's own address")
     _seed_tts_options(benchmark("seed-tts", "have a model read a seed-tts-eval list aloud: its speed and its WER"))
     return parser
 

@@ -40,7 +40,7 @@ def soak(arguments: Namespace) -> None:
 
     device = choose_device(arguments.device)
     with _measuring():
-        rows = run(arguments.model, str(device), arguments.seconds)
+        rows = run(arguments.model, str(device), arguments.seconds, arguments.webrtc)
     _print(arguments, device, rows)
     if not all(row["passed"] for row in rows):
         raise AntiphonError("the server did not pass the soak")

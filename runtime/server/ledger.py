@@ -1,10 +1,14 @@
 """One bound on the memory that the workers hold for clients. At the bound, whoever holds the most gives way."""
 
+import time
 from collections.abc import Callable
 from weakref import WeakMethod, WeakSet
 
 from antiphon.scheduler.errors import AtCapacity
 from antiphon.server.peers import Tally
+
+BULK_BYTES = 2**20  # of one message or body, after which it shares BULK_BYTES_PER_SECOND with others that are as large
+BULK_BYTES_PER_SECOND = 32 * 2**20
 
 
 class Ledger:
@@ -13,11 +17,20 @@ class Ledger:
     def __init__(self, most_bytes: int, held: Tally) -> None:
         self._most, self._held = most_bytes, held
         self._accounts: WeakSet[Account] = WeakSet()
+        self._bulk_free_at = 0.0
 
     def account(self, give_way: Callable[[AtCapacity], None]) -> "Account":
         """A new account. `give_way` is a method of its owner's that frees memory, or ends the call with that error."""
         self._accounts.add(account := Account(self, give_way))
         return account
+
+    def bulk_wait(self, arrived: int, so_far: int) -> float:
+        """The seconds to wait before reading more of a message, of which `arrived` bytes have just come."""
+        if so_far <= BULK_BYTES:
+            return 0.0
+        now = time.monotonic()
+        self._bulk_free_at = max(now, self._bulk_free_at) + arrived / BULK_BYTES_PER_SECOND
+        return self._bulk_free_at - now
 
     def add(self, size: int) -> None:
         self._held.add(size)

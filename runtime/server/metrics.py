@@ -63,7 +63,6 @@ class EngineMetrics:
             lambda: backend.stats().free_pages
         )
         Gauge("antiphon_live_sessions_limit", "Measured or given", registry=own).set(backend.limits.live_sessions or 0)
-        Gauge("antiphon_pages_written_bytes", "Ever used", registry=own).set_function(backend.written_page_bytes)
         ticks = Histogram(
             "antiphon_tick_seconds", "One batch of a stage", ["stage"], buckets=_TICK_BUCKETS, registry=own
         )

@@ -129,12 +129,17 @@ class Script:
 
 
 @contextmanager
-def browsing(*, microphone=None, **context):
+def browsing(*more_flags, microphone=None, **context):
     """`microphone` is a WAV file, played once each time it is opened. Without one, the user refuses the microphone."""
     program = shutil.which(os.environ.get("CHROMIUM", "chromium")) or shutil.which("google-chrome")
     assert program, "install Chromium, or name it in CHROMIUM"
     answer = "--use-fake-ui-for-media-stream" + ("" if microphone else "=deny")
-    flags = [*_FLAGS, answer, *([f"--use-file-for-fake-audio-capture={microphone}%noloop"] if microphone else [])]
+    flags = [
+        *_FLAGS,
+        *more_flags,
+        answer,
+        *([f"--use-file-for-fake-audio-capture={microphone}%noloop"] if microphone else []),
+    ]
     with _playwright().sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=flags)
         tab = Tab(browser.new_page(**context))

@@ -1,4 +1,4 @@
-"""A plain WebSocket client of /v1/realtime, in either dialect."""
+"""A plain WebSocket client of /v1/realtime, in either dialect, and of /v1/live/sessions."""
 
 import base64
 import copy
@@ -12,7 +12,7 @@ from typing import get_args
 import numpy as np
 import soundfile
 from harness import PATIENCE, picture
-from openai.types import realtime
+from openai.types import live, realtime
 from openai.types.beta import realtime as beta
 from PIL import Image
 from websockets.exceptions import ConnectionClosed
@@ -27,6 +27,7 @@ def _by_type(union):
 
 EVENT_TYPES = {"openai": _by_type(realtime.RealtimeServerEvent), "beta": _by_type(beta.RealtimeServerEvent)}
 EVENT_TYPES["duplex"] = {name: kind for name, kind in EVENT_TYPES["openai"].items() if not name.startswith("session.")}
+EVENT_TYPES["live"] = _by_type(live.ServerEvent)
 
 
 class Events(list):
@@ -39,11 +40,17 @@ class Events(list):
 
     @property
     def audio(self):
-        return b"".join(base64.b64decode(event["delta"]) for event in self.of("response.output_audio.delta"))
+        return b"".join(
+            base64.b64decode(event["delta"]) for event in self if event["type"].endswith("output_audio.delta")
+        )
 
     @property
     def text(self):
-        kinds = ("response.output_audio_transcript.delta", "response.output_text.delta")
+        kinds = (
+            "response.output_audio_transcript.delta",
+            "response.output_text.delta",
+            "session.output_transcript.delta",
+        )
         return "".join(event["delta"] for event in self if event["type"] in kinds)
 
     @property
@@ -76,7 +83,8 @@ class Caller:
 
     def append(self, samples, **fields):
         data = samples if isinstance(samples, bytes) else pcm(samples)
-        self.send("input_audio_buffer.append", audio=base64.b64encode(data).decode(), **fields)
+        kind = "session.input_audio.append" if self.dialect == "live" else "input_audio_buffer.append"
+        self.send(kind, audio=base64.b64encode(data).decode(), **fields)
 
     def tell(self, text, role="user", **item):
         content = [{"type": "output_text" if role == "assistant" else "input_text", "text": text}]
@@ -130,7 +138,9 @@ class Caller:
 def dial(server, path="/v1/realtime", **how):
     with connect(server.ws + path, proxy=None, open_timeout=PATIENCE, **{"max_queue": None} | how) as websocket:
         old = "OpenAI-Beta" in how.get("additional_headers", ())
-        yield Caller(websocket, "duplex" if "duplex" in path else "beta" if old else "openai")
+        yield Caller(
+            websocket, next((name for name in ("duplex", "live") if name in path), "beta" if old else "openai")
+        )
 
 
 @contextmanager
@@ -149,6 +159,14 @@ def duplex(server, hang_up=True, **session):
         if hang_up:
             caller.send("session.close")
             assert caller.rest().types[-1] == "session.closed"
+
+
+@contextmanager
+def live_session(server, **session):
+    with dial(server, "/v1/live/sessions") as caller:
+        caller.send("session.start", session={"model": "any"} | session)
+        caller.until("session.started")
+        yield caller
 
 
 def pcm(samples):

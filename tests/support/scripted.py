@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from collections import deque
 from unittest import mock
 
@@ -9,6 +10,7 @@ from serving import tiny
 
 PROMPT = "the thinker was given "
 FATAL = "Lose the device."
+HANGS = "Hang the device."
 
 
 def scripted(model, *flags, **how):
@@ -37,7 +39,7 @@ def load(model, **arguments):
 
 
 def _cascade(runtime):
-    """Logs each prompt. FATAL stops the engine's thread."""
+    """Logs each prompt. FATAL stops the engine's thread, and HANGS holds it."""
     from antiphon.model_defs.cascade.chat import Chat
 
     prompt = Chat._prompt
@@ -48,6 +50,8 @@ def _cascade(runtime):
         print(PROMPT + json.dumps(text), file=sys.stderr, flush=True)
         if FATAL in text:
             runtime._backend.engine.memory.follow = mock.Mock(side_effect=RuntimeError("the device is lost"))
+        if HANGS in text:
+            threading.Event().wait()
         return tokens
 
     Chat._prompt = logged

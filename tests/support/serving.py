@@ -86,3 +86,11 @@ def serving(*flags, ready=True, program=("-m", "antiphon.serve"), env=None):
 
 def tiny(model, *flags, **how):
     return serving("--model", model, "--weights", "tiny", "--device", "cpu", "--precision", "float32", *flags, **how)
+
+
+def certificate(folder):
+    """The files of a self-signed certificate for 127.0.0.1, and of its key."""
+    files = folder / "cert.pem", folder / "key.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-out", files[0], "-keyout", files[1]], check=True, capture_output=True)
+    return files

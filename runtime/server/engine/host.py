@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from antiphon.api.loop_waker import LoopWaker
-from antiphon.model_defs.base.threads import call_c
 from antiphon.scheduler.errors import AtCapacity
 from antiphon.server.channel import Channel, Message, stub
 from antiphon.server.config import ServerLimits
@@ -61,7 +60,7 @@ class Host:
         closing.add_done_callback(self._closing.discard)
         if self._trimming:
             self._trimming.cancel()
-        self._trimming = asyncio.get_running_loop().call_later(TRIM_SECONDS, self._trim)
+        self._trimming = asyncio.get_running_loop().call_later(TRIM_SECONDS, self.backend.give_back_memory)
 
     def keep(self, task: asyncio.Task[None]) -> None:
         self._tasks.add(task)
@@ -81,10 +80,6 @@ class Host:
         if silent and not silent.done and time.monotonic() - silent.silent_since >= seconds:
             cause = f"it had sent nothing to the model in {seconds:g} s, and another caller needed its place"
             await silent.end(Idle(f"the session has ended: {cause} (limit: opening_seconds)"))
-
-    def _trim(self) -> None:
-        if not self.sessions:
-            call_c("malloc_trim", 0)
 
 
 class WorkerLink(ToEngine, EngineRequests):

@@ -1,6 +1,7 @@
 """A request's body, read within the limits on size, time and memory."""
 
 import asyncio
+from contextlib import suppress
 from io import BytesIO
 from typing import Any
 
@@ -22,6 +23,7 @@ MOST_PARTS = 256
 class _Upload:
     def __init__(self, worker: Worker) -> None:
         self._limits, self._account = worker.config.limits, worker.ledger.account(self._give_way)
+        self._ledger = worker.ledger
         self._refusal: AntiphonError | None = None
         self._body = bytearray()
 
@@ -34,10 +36,11 @@ class _Upload:
                 async for chunk in request.stream():
                     self._body += chunk
                     check_size(len(self._body), self._limits)
-                    self._deadline.reschedule(patience + min(now(), started + len(self._body) / LEAST_BYTES_PER_SECOND))
-                    self._account.set(len(self._body))
                     if self._refusal:
                         break
+                    self._deadline.reschedule(patience + min(now(), started + len(self._body) / LEAST_BYTES_PER_SECOND))
+                    self._account.set(len(self._body))
+                    await asyncio.sleep(self._ledger.bulk_wait(len(chunk), len(self._body)))
         except TimeoutError:
             cause = f"stalled for {patience:g} s, or came more slowly than {LEAST_BYTES_PER_SECOND:,} bytes a second"
             self._refusal = self._refusal or Idle(f"the request's body {cause} (limit: opening_seconds)")
@@ -49,7 +52,7 @@ class _Upload:
 
     def _give_way(self, error: AntiphonError) -> None:
         self._refusal, self._body = error, bytearray()
-        if not self._deadline.expired():
+        with suppress(RuntimeError):  # it has just run out
             self._deadline.reschedule(0)
 
 

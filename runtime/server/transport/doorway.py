@@ -24,6 +24,7 @@ class Visit:
         self.connecting: asyncio.Task[None] | None = None
         self.transport: asyncio.Transport | None = None
         self.was_admitted = False
+        self.unadmitted_requests = 0  # since the last that was admitted
 
     def end(self) -> None:
         if self.connecting:
@@ -67,7 +68,7 @@ class Doorway:
         if self.admitted >= self._most_admitted:
             raise AtCapacity("the server has as many connections as it may open files (ulimit -n)")
         self._forget(visit)
-        visit.was_admitted = True
+        visit.was_admitted, visit.unadmitted_requests = True, 0
         self.admissions += 1
         self._connections.add(1)
         try:

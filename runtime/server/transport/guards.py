@@ -19,6 +19,7 @@ from antiphon.server.transport.doorway import Visit
 
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser cannot set a WebSocket's headers
 MOST_KEYS = 8
+MOST_WITHOUT_KEY = 50  # requests in a row on one connection, so that a pipeline of them cannot keep a worker busy
 
 
 def is_loopback(host: str) -> bool:
@@ -45,27 +46,31 @@ class Guards:
         self._config = worker.config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit: Visit = scope["state"]["visit"]
+
         async def send_in_time(message: Message) -> None:
+            if visit.unadmitted_requests >= MOST_WITHOUT_KEY and "headers" in message:
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
             try:
                 async with asyncio.timeout(self._config.limits.idle_seconds):
                     await send(message)
             except TimeoutError:
                 raise ConnectionResetError("the client has stopped reading") from None
 
-        visit: Visit = scope["state"]["visit"]
-        with ExitStack() as stack:
+        visit.unadmitted_requests += 1
+        with suppress(ConnectionResetError), ExitStack() as stack:
             try:
                 if scope["type"] == "http" and (scope["path"] in self._public or scope["path"].startswith("/page/")):
+                    visit.doorway.renew(visit)
                     stack.callback(visit.doorway.renew, visit)
                 else:
                     self._check_origin(connection := HTTPConnection(scope))
                     self._check_key(connection)
                     stack.enter_context(visit.doorway.admitting(visit))
             except AntiphonError as error:
-                await error_response(self._worker, error)(scope, receive, send)
+                await error_response(self._worker, error)(scope, receive, send_in_time)
                 return
-            with suppress(ConnectionResetError):
-                await self._app(scope, receive, send_in_time)
+            await self._app(scope, receive, send_in_time)
 
     def _check_key(self, connection: HTTPConnection) -> None:
         key, given = self._config.api_key, _keys(connection)[:MOST_KEYS]

@@ -50,7 +50,7 @@ class WebSocketWire(Wire, asyncio.Protocol):
         self._own_bytes = 0  # of pongs and pings, written while the client was not reading
 
     def accept(self, worker: Worker, subprotocol: str | None) -> None:
-        self._account, self._accepted = worker.ledger.account(self._overflow), True
+        self._ledger, self._account, self._accepted = worker.ledger, worker.ledger.account(self._overflow), True
         self._parser.max_message_size = worker.config.limits.message_bytes + SLACK_BYTES
         if subprotocol:
             self._response.headers["Sec-WebSocket-Protocol"] = subprotocol
@@ -104,10 +104,7 @@ class WebSocketWire(Wire, asyncio.Protocol):
             return None
         for start in range(0, len(data), SLICE_BYTES):
             if frames > TURN_FRAMES:  # a flood of tiny frames
-                self._resting = True
-                self._pause()
-                self._loop.call_later(REST_SECONDS, self._go_on, data[start:])
-                return None
+                return self._rest(REST_SECONDS, data[start:])
             if self._deaf:
                 break
             parser.receive_data(piece := data[start : start + SLICE_BYTES])
@@ -121,6 +118,8 @@ class WebSocketWire(Wire, asyncio.Protocol):
         self._count_memory()
         if self._unread_bytes > UNREAD_BYTES or len(self._inbox) > UNREAD_MESSAGES:
             self._pause()
+        if data and (wait := self._ledger.bulk_wait(len(data), self._unparsed_bytes + len(self._fragments))):
+            self._rest(wait, b"")
         return None
 
     def _takes_shortcut(self, data: bytes) -> bool:
@@ -171,6 +170,11 @@ class WebSocketWire(Wire, asyncio.Protocol):
         if not self._paused and not self._transport.is_closing():
             self._paused = True
             self._transport.pause_reading()
+
+    def _rest(self, seconds: float, unparsed: bytes) -> None:
+        self._resting = True
+        self._pause()
+        self._loop.call_later(seconds, self._go_on, unparsed)
 
     def _go_on(self, data: bytes) -> None:
         self._resting = False

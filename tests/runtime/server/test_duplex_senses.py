@@ -104,3 +104,10 @@ def test_a_frame_model_sends_transcripts_but_never_stops_playback_and_goes_on_wi
         assert events[-1]["transcript"]
         assert events[-1]["item_id"] == events.of("input_audio_buffer.committed")[0]["item_id"]
         assert not events.of("input_audio_buffer.speech_started")
+
+
+def test_the_duplex_dialect_reports_what_the_model_takes():
+    with tiny("minicpm-o") as server, duplex(server) as caller:
+        capabilities = caller.events[0]["session"]["capabilities"]
+    assert (capabilities["chunk_period_ms"], capabilities["required_input_modalities"]) == (1000, ["audio"])
+    assert capabilities["optional_input_modalities"] == ["text", "video"]

@@ -5,12 +5,15 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
+import httpx
 import psutil
 import pytest
 from calling import calling, dial, duplex
 from harness import PATIENCE, sound, wait_for
-from scripted import FATAL, scripted
+from scripted import FATAL, HANGS, scripted
 from serving import tiny
 
 from antiphon.cli import main
@@ -73,6 +76,34 @@ def test_if_the_engine_dies_every_client_is_told_and_the_server_fails(death):
         server.lines[:] = [line for line in server.lines if death == "process"]  # its own traceback is wanted
 
 
+@pytest.mark.parametrize("hang", ["process", "thread"])
+def test_if_the_engine_hangs_health_fails_every_client_is_told_and_the_server_fails(hang):
+    with scripted("cascade", "--limit=hang_seconds=2") as server:
+        with calling(server) as one, duplex(server, hang_up=False) as other:
+            engine = server.engine
+            if hang == "process":
+                engine.suspend()
+                assert "process_open_fds" in server.http.get("/metrics").text
+            else:
+                one.tell(HANGS)
+                one.send("response.create")
+            for caller in (one, other):
+                assert "made no progress" in caller.error()["message"]
+            with suppress(httpx.TransportError):  # it may have exited already
+                assert server.http.get("/health").json() == {"status": "failed"}
+        assert (server.exit_status(), engine.is_running()) == (1, False)
+        assert "hang_seconds" in server.lines[-1]
+
+
+def test_an_idle_engine_and_a_pause_of_the_whole_server_are_no_hang():
+    with tiny("piper", "--limit=hang_seconds=1.5") as server:
+        processes = [psutil.Process(server.process.pid), server.engine, *server.workers]
+        for change in (psutil.Process.suspend, psutil.Process.resume):
+            list(map(change, processes))
+            time.sleep(2.5)
+        assert server.http.get("/health").status_code == 200
+
+
 def test_an_engine_does_not_outlive_its_server():
     with tiny("piper", ready=False) as server:
         engine = server.engine
@@ -97,6 +128,10 @@ def test_a_model_that_does_not_load_is_one_line_and_a_failure(tmp_path):
         (["--limit", "sessions"], "as in sessions=8"),
         (["--limit", "nesting=0.5"], "limit nesting must be a whole number"),
         (["--ray-address", "auto"], "needs --replicas"),
+        (["--tls-key", "key.pem"], "needs --tls-cert"),
+        (["--tls-cert", "missing.pem"], "cannot use missing.pem for TLS"),
+        (["--tls-cert", __file__], "must be a PEM certificate"),
+        (["--ice-server", "example.com"], "--ice-server must be like"),
         ([], "Address already in use"),
     ],
 )
@@ -111,11 +146,12 @@ def test_bad_flags_are_refused_before_anything_is_served(flags, cause, capsys, m
 def test_a_short_soak(model, capsys):
     assert main(["bench", "soak", "--model", model, "--seconds", "8", "--device", "cpu", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["rows"]
-    assert [row["calls"] > 0 for row in rows[:5]] == [True] * 5
+    assert {"resumed", "realtime", "live", "transcription"} < {row["callers"] for row in rows if row.get("calls")}
 
 
 @pytest.mark.full
-def test_the_latency_benchmark_times_both_sides():
-    first, every = serve_bench.run(None, crowds=(3,), rounds=1, seconds=1.5)
+def test_the_benchmark_times_both_sides_and_each_servers_cpu():
+    first, every, *servers = serve_bench.run(None, crowds=(20,), rounds=1, seconds=1.5)
     assert 0 < first["samples"] < every["samples"]
     assert every["added_p99_ms"] == pytest.approx(every["server_p99_ms"] - every["library_p99_ms"])
+    assert {"bare echo", "direct", "two replicas"} <= {row["server"] for row in servers if row["all_us"] > 0}

@@ -172,8 +172,6 @@ def test_stock_defaults_are_accepted_and_what_is_in_effect_is_reported(server):
 @pytest.mark.parametrize(
     ("session", "cause"),
     [
-        ({"tools": [{"type": "function"}]}, "tools[0]"),
-        ({"tools": [{"name": "f", "parameters": {"properties": {"a": {"type": "colour"}}}}]}, "tool 'f'"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"audio": {"input": {"transcription": {"language": "tlh"}}}}, "no language 'tlh'"),
         ({"audio": {"output": {"speed": 15}}}, "speed"),
@@ -359,6 +357,28 @@ def test_every_handler_has_its_type_of_event(dialect):
 def test_a_tools_output_that_is_not_one_json_value_stays_text(output):
     assert tool_result(output, ServerLimits()) == output
     assert tool_result(json.dumps([output[:20]]), ServerLimits()) == [output[:20]]
+
+
+@pytest.mark.parametrize(
+    ("tool", "cause"),
+    [
+        ({"type": "function"}, "tools[0]"),
+        ({"name": "f", "parameters": {"properties": {"a": {"type": "colour"}}}}, "'f'"),
+    ],
+)
+def test_a_tool_that_cannot_be_used_does_not_take_the_rest_of_the_update_with_it(server, tool, cause):
+    with calling(server) as caller:
+        session = caller.update(tools=[tool], audio={"input": {"format": {"type": "audio/pcmu"}}})
+        assert cause in caller.error()["message"]
+    assert (session["tools"], session["audio"]["input"]["format"]) == ([], {"type": "audio/pcmu"})
+
+
+def test_a_model_without_tools_takes_the_rest_of_the_update_and_reports_none():
+    with tiny("mimi") as server, calling(server, tools=[{"name": "f"}], input_audio_format="g711_ulaw") as caller:
+        assert caller.events[-1]["session"]["tools"] == []
+        caller.append(bytes(640))
+        assert "error" not in caller.until("response.output_audio.delta").types
+        server.logged("tools, which mimi cannot call")
 
 
 def test_an_update_that_follows_a_request_does_not_have_it_answered_twice():

@@ -1,19 +1,21 @@
 """Two replicas on a local Ray cluster. Needs the `ray` extra."""
 
-import asyncio
 import json
 import os
 import re
 import secrets
+import ssl
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import httpx
 import psutil
 import pytest
 from harness import PATIENCE, wait_for
-from serving import tiny
+from serving import certificate, tiny
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
@@ -25,10 +27,10 @@ TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex()}  # or Ray would write one in the
 STANDING_CLUSTER = """
 from antiphon.server.replicas.deploy import _cluster
 with _cluster(None):
-    import ray, ray.serve
+    import ray
     print(ray.get_runtime_context().gcs_address, flush=True)
     input()
-    print("proxies:", len(ray.serve.status().proxies))
+    print("actors:", sum(actor["State"] == "ALIVE" for actor in ray._private.state.actors().values()))
 """
 
 
@@ -77,7 +79,7 @@ def outcome(websocket):
 
 
 def fill(server, stack):
-    """All at once, which is when a router's counts lag."""
+    """All at once, which is when counts could lag."""
     wait_for(lambda: sessions(server) == [0, 0])
     with ThreadPoolExecutor(4) as pool:
         calls = list(pool.map(lambda _: dial(server, stack), range(4)))
@@ -107,22 +109,28 @@ def test_a_client_that_leaves_a_response_frees_its_place(server):
     server.logged("route=speech end=closed")
 
 
-@pytest.mark.parametrize("kind", ["http", "websocket"])
-def test_a_request_that_ray_has_cancelled_reads_as_a_client_that_left(kind):
-    from ray.exceptions import TaskCancelledError
+def test_a_client_that_stops_reading_pauses_its_session(server):
+    def steps():
+        counts = re.findall(r"^antiphon_tick_seconds_count.* (.+)", server.http.get("/metrics").text, re.MULTILINE)
+        return sum(map(float, counts))
 
-    from antiphon.server.replicas.replica import _silent_once_gone
+    wait_for(lambda: sessions(server) == [0, 0])
+    request = {"input": "On and on. " * 9000, "response_format": "pcm", "sample_rate": 48_000}
+    with server.http.stream("POST", "/v1/audio/speech", json=request):
+        wait_for(lambda: (steps(), time.sleep(1))[0] == steps())
+        assert sum(sessions(server)) == 1
 
-    async def receive():
-        raise TaskCancelledError
 
-    async def app(scope, receive, send):
-        seen.append((await receive())["type"])
-        await send({"type": "too late"})
-
-    seen = []
-    asyncio.run(_silent_once_gone(app)({"type": kind}, receive, seen.append))
-    assert seen == [f"{kind}.disconnect"]
+def test_an_id_of_a_call_reaches_its_replica_and_tls_ends_at_the_front(tmp_path):
+    cert, key = certificate(tmp_path)
+    with tiny("mimi", "--replicas=2", "--tls-cert", cert, "--tls-key", key, env=TOKEN) as server:
+        client = httpx.Client(base_url=server.url, verify=ssl.create_default_context(cafile=cert), trust_env=False)
+        for _ in range(3):
+            assert client.post("/v1/realtime/calls/rtc_001/hangup").status_code == 404
+        refused = re.findall(
+            r'^antiphon_refusals_total{.*replica="(\d)".*} (.+)', client.get("/metrics").text, re.MULTILINE
+        )
+        assert refused == [("1", "3.0")]
 
 
 def test_the_cluster_listens_only_on_loopback_and_has_no_dashboard(server):
@@ -167,7 +175,7 @@ def test_it_joins_a_standing_cluster_and_leaves_it_as_it_was():
                     server.http.post("/v1/audio/speech", json={"input": "Hi."}, headers=headers).status_code == status
                 )
         assert server.process.returncode == 0
-        assert "proxies: 0" in cluster.communicate("\n", PATIENCE)[0]
+        assert "actors: 0" in cluster.communicate("\n", PATIENCE)[0]
 
 
 def test_a_model_that_does_not_load_ends_the_command_with_the_cause():

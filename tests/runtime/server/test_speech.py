@@ -12,6 +12,7 @@ import httpx
 import numpy as np
 import psutil
 import pytest
+import soundfile
 import soxr
 from harness import PATIENCE, load, wait_for
 from serving import serving, tiny
@@ -399,3 +400,48 @@ def test_a_real_voice_says_the_last_word_whole_in_every_format():
         with streaming(server, stream_audio=True, response_format="wav") as stream:
             stream.say(*text)
             assert heard(stream.utterance()[1][0][1]) == text
+
+
+@pytest.mark.parametrize("form", ["wav", "flac", "mp3", "opus"])
+def test_a_request_for_no_stream_gets_a_file_that_states_its_length(server, expected, form):
+    response = speak(server, response_format=form, stream=False)
+    assert int(response.headers["content-length"]) == len(response.content)
+    with soundfile.SoundFile(io.BytesIO(response.content)) as file:
+        assert (file.frames, file.samplerate) == (len(expected), 24_000)
+        if form in ("wav", "flac"):
+            assert_same(file.read(dtype="int16").tobytes(), expected)
+
+
+def test_the_voices_are_listed(server):
+    listed = server.http.get("/v1/audio/voices").json()
+    names = server.http.get("/v1/models").json()["data"][0]["voices"]
+    assert listed["voices"] == [voice["id"] for voice in listed["data"]] == names
+
+
+@pytest.mark.parametrize("split", ["none", "sentence"])
+def test_a_cancel_drops_all_that_is_unsent_and_the_socket_goes_on(server, split):
+    with connect(f"{server.ws}{ROUTE}/stream", proxy=None, max_queue=None) as socket:
+
+        def send(kind, **fields):
+            socket.send(json.dumps({"type": kind, **fields}))
+
+        def until(kind):
+            messages = [socket.recv(PATIENCE)]
+            while isinstance(messages[-1], bytes) or json.loads(messages[-1])["type"] != kind:
+                messages.append(socket.recv(PATIENCE))
+            return [each if isinstance(each, bytes) else json.loads(each) for each in messages]
+
+        send("session.config", response_format="pcm", stream_audio=True, split_granularity=split)
+        for ending in ("input.done", "input.done", "input.cancel"):
+            send("input.text", text=ENDLESS[:30_000])
+            send(ending)
+        events = [each for each in until("input.cancelled") if isinstance(each, dict)]
+        assert [each["utterance_index"] for each in events if each["type"] == "session.done"] == [0, 1, 2]
+        last = [each for each in events if each["type"] == "audio.done" and each["utterance_index"] > 0]
+        assert {(each["reason"], each["total_bytes"]) for each in last} == {("cancelled", 0)}
+        send("input.cancel")
+        assert len(until("input.cancelled")) == 1
+        send("input.text", text="Hello.")
+        send("input.done")
+        *_, done, _ = until("session.done")
+        assert (done["reason"], done["utterance_index"], done["total_bytes"] > 0) == ("complete", 3, True)

@@ -30,7 +30,7 @@ TEXT = "The morning train was late again.\nSo we walked along the river.\nIt was
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("--model", "cascade") as server:
+    with serving("--model", "cascade", "--limit=live_sessions=4") as server:
         yield server
 
 
@@ -98,6 +98,23 @@ def test_a_client_fetches_speech(driver, scenario, server, tmp_path):
     assert wer([TEXT], [played(tmp_path, 0)]) < 20
 
 
+@pytest.mark.parametrize("driver", ["openai_sdk", "pipecat_pipeline", "livekit_agent"])
+def test_a_client_holds_a_live_call(driver, server, lines, tmp_path):
+    (tmp_path / "interruption.pcm").write_bytes(lines["interruption.pcm"])
+    report = drive(driver, "live", server, tmp_path)
+    assert wer([INTERRUPTION], report["heard"]) == 0
+    _, answer = (reply["text"] for reply in report["replies"])
+    assert "paris" in words(answer)
+    spoken_audio = np.concatenate([np.fromfile(file, "<i2") for file in sorted(tmp_path.glob("played-*.pcm"))])
+    assert jiwer.cer(words(answer), recognise(spoken_audio / np.float32(32768), RATE)[-len(words(answer)) :]) < 0.3
+
+
+@pytest.mark.parametrize("driver", ["openai_sdk", "pipecat_pipeline", "livekit_agent"])
+def test_a_client_fetches_a_transcript_of_a_file_and_of_a_stream(driver, server, lines, tmp_path):
+    (tmp_path / "interruption.pcm").write_bytes(lines["interruption.pcm"])
+    assert wer([INTERRUPTION] * 2, drive(driver, "transcribe", server, tmp_path)["heard"]) == 0
+
+
 def host(body):
     """A scripted thinker, which knows the booking only from what the ear has heard."""
     last, said = body["messages"][-1], [m["content"].lower() for m in body["messages"] if m["role"] == "user"]
@@ -130,7 +147,10 @@ def test_the_agents_sdk_takes_a_booking_over_a_telephone_line(shared, tmp_path):
     for number, (samples, _, _) in enumerate(script):
         soundfile.write(tmp_path / str(number), soxr.resample(samples, 16_000, 8000), **line)
     (tmp_path / "lines.json").write_text(json.dumps([[str(n), *when] for n, (_, *when) in enumerate(script)]))
-    with chat_server() as llm, serving("--weights", f"thinker={llm.url},turn={SMART_TURN}") as server:
+    with (
+        chat_server() as llm,
+        serving("--weights", f"thinker={llm.url},turn={SMART_TURN}", "--limit=sessions=2") as server,
+    ):
         llm.reply = host
         report = drive("agents_sdk", "book", server, tmp_path)
 

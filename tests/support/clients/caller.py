@@ -1,9 +1,11 @@
 """The person at the far end of a stock client, and the command line that the drivers share.
 
     DRIVER converse URL FOLDER     speaks FOLDER/request.pcm, then FOLDER/interruption.pcm over the answer
+    DRIVER live URL FOLDER         hears a greeting over Live, speaks FOLDER/interruption.pcm, and hears the answer
+    DRIVER transcribe URL FOLDER   has FOLDER/interruption.pcm transcribed, as a file and then as a stream
     DRIVER OTHER URL FOLDER TEXT   has TEXT read aloud
 
-Either leaves report.json in FOLDER, and in played-N.pcm what was played after N of the caller's turns were heard.
+Each leaves report.json in FOLDER, and in played-N.pcm what was played after N of the caller's turns were heard.
 All audio is mono 16-bit PCM at 24 kHz.
 """
 
@@ -60,13 +62,30 @@ class Caller:
 
     async def converse(self):
         """Hears the greeting out, asks for something long, talks over the answer, and hears the next one out."""
-        await self._until(lambda: self.replies)
+        await self.until(lambda: self.replies)
         self._unspoken += (self.folder / "request.pcm").read_bytes()
-        await self._until(lambda: len(self._played[1]) > PATIENCE_SECONDS * BYTES_A_SECOND or len(self.replies) > 1)
+        await self.until(lambda: len(self._played[1]) > PATIENCE_SECONDS * BYTES_A_SECOND or len(self.replies) > 1)
         self._unspoken += (self.folder / "interruption.pcm").read_bytes()
-        await self._until(lambda: self.replies[-1]["after_turns"] > 1)
+        await self.until(lambda: self.replies[-1]["after_turns"] > 1)
 
-    async def _until(self, condition):
+    async def ask_once(self):
+        """Hears the greeting out, asks, and hears the answer out."""
+        await self.until(lambda: self.replies)
+        self._unspoken += self.question
+        await self.until(lambda: len(self.replies) > 1)
+        await asyncio.sleep(0.5)
+
+    async def dictate(self):
+        """Says the question into the microphone, and waits for its transcript."""
+        before = len(self.heard)
+        self._unspoken += self.question
+        await self.until(lambda: len(self.heard) > before)
+
+    @property
+    def question(self):
+        return (self.folder / "interruption.pcm").read_bytes()
+
+    async def until(self, condition):
         while not (condition() or self.errors):
             await asyncio.sleep(0.02)
 

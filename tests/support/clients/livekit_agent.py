@@ -62,9 +62,8 @@ async def start(caller, session):
     await session.start(Agent(instructions=INSTRUCTIONS), record=False)
 
 
-@http_context.open()  # what LiveKit's worker opens around a job
-async def converse(caller, url):
-    session = AgentSession(llm=openai.realtime.RealtimeModel(base_url=f"{url}/v1", api_key=KEY))
+def following(caller, llm):
+    session = AgentSession(llm=llm)
     session.input.audio = Microphone(caller)
 
     @session.on("user_input_transcribed")
@@ -77,6 +76,12 @@ async def converse(caller, url):
         if event.item.type == "message" and event.item.role == "assistant":
             caller.replied(event.item.text_content, interrupted=event.item.interrupted)
 
+    return session
+
+
+@http_context.open()  # what LiveKit's worker opens around a job
+async def converse(caller, url):
+    session = following(caller, openai.realtime.RealtimeModel(base_url=f"{url}/v1", api_key=KEY))
     await start(caller, session)
     session.generate_reply(instructions=OPENING)  # the usual greeting: a response before any input
     await caller.converse()
@@ -90,4 +95,39 @@ async def speech(caller, url, text):
     await session.aclose()
 
 
-run(converse, speech)
+@http_context.open()
+async def live(caller, url):
+    session = following(caller, openai.realtime.GPTLiveModel(base_url=f"{url}/v1", api_key=KEY))
+    await start(caller, session)
+    session.generate_reply(instructions=OPENING)
+    await caller.ask_once()
+    await session.aclose()
+
+
+@http_context.open()
+async def transcribe(caller, url):
+    def frame(pcm):
+        return rtc.AudioFrame(pcm, RATE, 1, len(pcm) // 2)
+
+    where = {"base_url": f"{url}/v1", "api_key": KEY}
+    recognised = await openai.STT(**where, model="whisper-1", use_realtime=False).recognize(frame(caller.question))
+    caller.heard.append(recognised.alternatives[0].text)
+    stream = openai.STT(**where, use_realtime=True).stream()
+
+    async def speak():
+        async for pcm in caller.microphone():
+            stream.push_frame(frame(pcm))
+
+    async def listen():
+        async for event in stream:
+            if event.type == "final_transcript":
+                caller.heard.append(event.alternatives[0].text)
+
+    tasks = [asyncio.create_task(work()) for work in (speak, listen)]
+    await caller.dictate()
+    for task in tasks:
+        task.cancel()
+    await stream.aclose()
+
+
+run(converse, speech, live, transcribe)

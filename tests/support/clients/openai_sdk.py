@@ -5,6 +5,7 @@ import base64
 import io
 from dataclasses import dataclass, field
 
+import numpy as np
 import soundfile
 from caller import BYTES_A_SECOND, FRAME_BYTES, INSTRUCTIONS, KEY, OPENING, RATE, run
 from openai import AsyncOpenAI
@@ -80,4 +81,48 @@ async def speech(caller, url, text):
     caller.keep(samples.tobytes())
 
 
-run(converse, speech)
+async def live(caller, url):
+    async def speak():
+        async for frame in caller.microphone():
+            await connection.session.input_audio.append(audio=base64.b64encode(frame).decode())
+
+    async def listen():
+        said, quiet_bytes = "", 0
+        async for event in connection:
+            match event.type:
+                case "session.started":
+                    await connection.session.commentary.append(content=OPENING, delegation_id=None)
+                case "session.output_audio.delta":
+                    caller.keep(pcm := base64.b64decode(event.delta))
+                    quiet_bytes = 0 if any(pcm) else quiet_bytes + len(pcm)
+                    if said and quiet_bytes > BYTES_A_SECOND:
+                        caller.replied(said.strip(), interrupted=False)
+                        said = ""
+                case "session.output_transcript.delta":
+                    said += event.delta
+                case "session.input_transcript.delta":
+                    caller.heard.append(event.delta)
+                case "error":
+                    caller.errors.append(event.error.message)
+                case "session.closed":
+                    return
+
+    client = AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY)
+    async with client.live.connect() as connection, asyncio.TaskGroup() as group:
+        await connection.session.start(session={"model": "gpt-live-1"})
+        speaking, _ = group.create_task(speak()), group.create_task(listen())
+        await caller.ask_once()
+        speaking.cancel()
+        await connection.session.close()
+
+
+async def transcribe(caller, url):
+    soundfile.write(file := io.BytesIO(), np.frombuffer(caller.question, "<i2"), RATE, format="MP3")
+    request = {"model": "whisper-1", "file": ("question.mp3", file.getvalue())}
+    async with AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY) as client:
+        caller.heard.append((await client.audio.transcriptions.create(**request)).text)
+        events = await client.audio.transcriptions.create(**request, stream=True)
+        caller.heard += [event.text async for event in events if event.type == "transcript.text.done"]
+
+
+run(converse, speech, live, transcribe)

@@ -19,13 +19,17 @@ from pipecat.frames.frames import (
     OutputAudioRawFrame,
     TranscriptionFrame,
     TTSSpeakFrame,
+    VADUserStartedSpeakingFrame,
+    VADUserStoppedSpeakingFrame,
 )
 from pipecat.pipeline.pipeline import Pipeline
 from pipecat.pipeline.worker import PipelineParams, PipelineWorker
 from pipecat.processors.aggregators.llm_context import LLMContext
 from pipecat.processors.aggregators.llm_response_universal import LLMContextAggregatorPair
 from pipecat.processors.frame_processor import FrameProcessor
+from pipecat.services.openai.live.llm import OpenAILiveLLMService
 from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
+from pipecat.services.openai.stt import OpenAIRealtimeSTTService, OpenAISTTService
 from pipecat.services.openai.tts import OpenAIRealtimeTTSService, OpenAITTSService
 from pipecat.transports.base_input import BaseInputTransport
 from pipecat.transports.base_output import BaseOutputTransport
@@ -95,17 +99,43 @@ async def work(caller, processors, frames):
     return worker, asyncio.create_task(runner.run())
 
 
-async def converse(caller, url):
-    settings = OpenAIRealtimeLLMService.Settings(system_instruction=INSTRUCTIONS)
-    llm = OpenAIRealtimeLLMService(base_url=realtime_url(url), api_key=KEY, settings=settings)
-    context = LLMContext([{"role": "user", "content": OPENING}])
-    user, assistant = LLMContextAggregatorPair(context)
+async def hold_call(caller, llm, opening, script):
+    user, assistant = LLMContextAggregatorPair(LLMContext([opening]))
     assistant.add_event_handler(
         "on_assistant_turn_stopped", lambda _, message: caller.replied(message.content, interrupted=message.interrupted)
     )
     processors = [Microphone(caller), user, Transcriptions(caller), llm, Loudspeaker(caller), assistant]
     worker, running = await work(caller, processors, [LLMRunFrame()])
-    await caller.converse()
+    await script()
+    await worker.cancel()
+    await running
+
+
+async def converse(caller, url):
+    settings = OpenAIRealtimeLLMService.Settings(system_instruction=INSTRUCTIONS)
+    llm = OpenAIRealtimeLLMService(base_url=realtime_url(url), api_key=KEY, settings=settings)
+    await hold_call(caller, llm, {"role": "user", "content": OPENING}, caller.converse)
+
+
+async def live(caller, url):
+    llm = OpenAILiveLLMService(base_url=url.replace("http", "ws", 1) + "/v1/live/sessions", api_key=KEY)
+    await hold_call(caller, llm, {"role": "developer", "content": OPENING}, caller.ask_once)
+
+
+async def transcribe(caller, url):
+    """The caller's own frames stand in for a voice activity detector, which the service for files needs."""
+    question = InputAudioRawFrame(caller.question, RATE, 1)
+    frames = [VADUserStartedSpeakingFrame(), question, VADUserStoppedSpeakingFrame()]
+    worker, running = await work(
+        caller, [OpenAISTTService(base_url=f"{url}/v1", api_key=KEY), Transcriptions(caller)], frames
+    )
+    await caller.until(lambda: caller.heard)
+    await worker.cancel()
+    await running
+    stt = OpenAIRealtimeSTTService(base_url=realtime_url(url), api_key=KEY, turn_detection={"type": "server_vad"})
+    worker, running = await work(caller, [Microphone(caller), stt, Transcriptions(caller)], [])
+    await asyncio.sleep(1)
+    await caller.dictate()
     await worker.cancel()
     await running
 
@@ -125,4 +155,4 @@ async def realtime_speech(caller, url, text):
     await read_aloud(caller, OpenAIRealtimeTTSService(base_url=realtime_url(url), api_key=KEY), text)
 
 
-run(converse, speech, realtime_speech)
+run(converse, speech, realtime_speech, live, transcribe)

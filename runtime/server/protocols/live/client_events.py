@@ -53,9 +53,9 @@ class LiveClientEvents:
         socket, event_id = self._outbox.socket, None
         try:
             event = await socket.receive()
+            event_id = event.text("event_id")
             if (kind := event.text("type")) == "session.input_audio.append":
                 return await self._hear(event)
-            event_id = event.text("event_id")
             await self._handle(event.required("type", kind), event, event_id)
         except Closed:  # the session's last events are on their way, and say why
             return None
