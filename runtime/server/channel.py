@@ -102,7 +102,10 @@ class Channel(asyncio.Protocol):
                 elif name == _ANSWER:
                     self._settle(*arguments)
                 else:
-                    getattr(self.receiver, name)(*arguments)
+                    try:
+                        getattr(self.receiver, name)(*arguments)
+                    except Exception:  # or the channel would close, with every call on it
+                        log.exception("a message between the server's processes failed")
 
     def pause_writing(self) -> None:
         self.writable.clear()

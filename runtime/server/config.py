@@ -42,6 +42,7 @@ class ServerLimits:
 
 BURST_SECONDS = 20
 MOST_WORKERS = 64
+FRONT_HEADER = "x-antiphon-front"
 
 
 class IceServer(NamedTuple):
@@ -78,6 +79,7 @@ class Config:
     tls_key: str | None = None
     ice_servers: tuple[IceServer, ...] = field(default=(), repr=False)
     signing_key: bytes = field(default_factory=secrets.token_bytes, repr=False)  # of client secrets
+    front_key: str | None = field(default=None, repr=False)  # a replica answers only requests that bear it
     replica: int = 0  # which of the replicas this server is
     device: str | None = None
     replicas: int | None = None

@@ -1,9 +1,8 @@
 """What the routes of one worker process share."""
 
-from itertools import count
 from typing import Any
 
-from antiphon.server.config import MOST_WORKERS, Config
+from antiphon.server.config import Config
 from antiphon.server.engine.client import EngineClient
 from antiphon.server.ledger import Ledger
 from antiphon.server.metrics import Metrics
@@ -17,7 +16,7 @@ class Worker:
     def __init__(self, config: Config, peers: Peers, supervisor: SupervisorRequests) -> None:
         self.config, self.peers, self.supervisor = config, peers, supervisor
         self.metrics = Metrics()
-        self.engine = EngineClient(self.metrics, count(1 + peers.index, MOST_WORKERS))
+        self.engine = EngineClient(self.metrics)
         self.ledger = Ledger(config.limits.client_bytes, peers.held_bytes)
         self.resumable: dict[str, Any] = {}  # duplex calls, by id
         self.calls: dict[str, Any] = {}  # WebRTC calls, by id

@@ -9,6 +9,7 @@ from antiphon.server.peers import Tally
 
 BULK_BYTES = 2**20  # of one message or body, after which it shares BULK_BYTES_PER_SECOND with others that are as large
 BULK_BYTES_PER_SECOND = 32 * 2**20
+LEAST_SPARE_BYTES = 2**15
 
 
 class Ledger:
@@ -19,9 +20,12 @@ class Ledger:
         self._accounts: WeakSet[Account] = WeakSet()
         self._bulk_free_at = 0.0
 
-    def account(self, give_way: Callable[[AtCapacity], None]) -> "Account":
-        """A new account. `give_way` is a method of its owner's that frees memory, or ends the call with that error."""
-        self._accounts.add(account := Account(self, give_way))
+    def account(self, give_way: Callable[[AtCapacity], None], spare: bool = False) -> "Account":
+        """A new account. `give_way` is a method of its owner's that frees memory, or ends the call with that error.
+
+        What is `spare` can go without ending a call, and so goes first.
+        """
+        self._accounts.add(account := Account(self, give_way, spare))
         return account
 
     def bulk_wait(self, arrived: int, so_far: int) -> float:
@@ -36,14 +40,15 @@ class Ledger:
         self._held.add(size)
         if size > 0 and sum(parts := self._held.parts) > self._most and self._held.own > self._most / len(parts):
             cause = f"the server holds {self._most:,} bytes for its clients, and this one has the most"
-            max(self._accounts, key=lambda each: each.size).give_way(AtCapacity(f"{cause} (limit: client_bytes)"))
+            largest = max(self._accounts, key=lambda each: (each.spare and each.size > LEAST_SPARE_BYTES, each.size))
+            largest.give_way(AtCapacity(f"{cause} (limit: client_bytes)"))
 
 
 class Account:
     """The bytes that one object holds for a client. They count for as long as that object keeps its account."""
 
-    def __init__(self, ledger: Ledger, give_way: Callable[[AtCapacity], None]) -> None:
-        self.size = 0
+    def __init__(self, ledger: Ledger, give_way: Callable[[AtCapacity], None], spare: bool) -> None:
+        self.size, self.spare = 0, spare
         self._ledger, self._give_way = ledger, WeakMethod(give_way)
 
     def set(self, size: int) -> None:

@@ -6,17 +6,16 @@ import math
 import os
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import TypeVar
-
-from prometheus_client import Metric
 
 from antiphon.scheduler.errors import AntiphonError, ModelError
 from antiphon.server.channel import stub
 from antiphon.server.children import Child
 from antiphon.server.config import Config
+from antiphon.server.engine.client import FAREWELL_SECONDS, LAST_WORDS_SECONDS
 from antiphon.server.engine.interface import EngineControl, Loaded
 from antiphon.server.metrics import summed
 from antiphon.server.peers import Folder
@@ -29,7 +28,8 @@ CALLS_PER_WORKER = 150  # a third of what one core carries, so that frames seldo
 MOST_DEFAULT_WORKERS = 8
 PULSE_SECONDS = 0.5
 SLOW_STEPS = 4  # the engine has hung only after this many times the slowest step of its warm-up
-MEASURE_SECONDS = 2.0  # a process that takes longer is left out of the metrics
+WORKER_HANG_SECONDS = 20
+ANSWER_SECONDS = 3.0  # a process that takes longer is left out
 MEASURE_REST_SECONDS = 0.03  # /metrics needs no key, so it must not keep the other processes busy
 
 log = logging.getLogger("antiphon")
@@ -70,7 +70,7 @@ class Supervisor(SupervisorRequests):
         return self._loaded.model.name
 
     async def watch(self) -> None:
-        """Replaces any worker that dies. Returns once the engine has died or hung, and the callers have been told."""
+        """Replaces a worker that dies or hangs. Returns once the engine has, and the callers have been told."""
         try:
             await until_first(self._watch_engine(), *map(self._keep_worker, self._workers))
         except AntiphonError as error:
@@ -84,7 +84,8 @@ class Supervisor(SupervisorRequests):
         counts = await _each(worker.refuse_sessions() for worker in workers)
         if not self.failure:
             log.info("draining %d sessions", sum(counts))
-        await _each(worker.drain() for worker in workers)
+        patience = self._config.limits.drain_seconds + LAST_WORDS_SECONDS + FAREWELL_SECONDS + ANSWER_SECONDS
+        await _each((worker.drain() for worker in workers), patience)
 
     async def measure(self) -> bytes:
         """The metrics of all processes. Requests that arrive together share one reading, which is later than each."""
@@ -92,16 +93,11 @@ class Supervisor(SupervisorRequests):
         return await asyncio.shield(self._next_measure)
 
     async def _measure(self) -> bytes:
-        async def in_time(reading: Awaitable[list[Metric]]) -> list[Metric]:
-            with suppress(TimeoutError):
-                return await asyncio.wait_for(reading, MEASURE_SECONDS)
-            return []
-
         await self._measuring.acquire()
         try:
             self._next_measure = None
             readings = [_control(worker).measure() for worker in self._workers.values()]
-            parts = await _each(map(in_time, [*readings, self._control.measure()] if self._loaded else readings))
+            parts = await _each([*readings, self._control.measure()] if self._loaded else readings)
             return summed(family for part in parts for family in part)
         finally:
             asyncio.get_running_loop().call_later(MEASURE_REST_SECONDS, self._measuring.release)
@@ -122,32 +118,41 @@ class Supervisor(SupervisorRequests):
 
     async def _keep_worker(self, index: int) -> None:
         while True:
-            status = await self._workers[index].process.wait()
-            log.warning("a worker has died with status %d, and its calls with it: starting another", status)
+            worker = self._workers[index]
+            await until_first(worker.process.wait(), _until_hung(_control(worker).pulse, WORKER_HANG_SECONDS))
+            worker.kill()
+            await worker.process.wait()
+            log.warning("a worker has died or hung, and its calls with it: starting another")
             await self._start_worker(index)
             await self._attach(self._workers[index])
 
     async def _watch_engine(self) -> None:
-        """Raises when the engine has died or hung. It counts its own sleeps, so a pause of all processes is no hang."""
         assert self._loaded
         patience = max(self._config.limits.hang_seconds, SLOW_STEPS * self._loaded.slowest_step_seconds)
-        last, missed = None, 0
+        await until_first(_until_hung(self._control.pulse, patience), self._engine.channel.lost.wait())
+        if self._engine.channel.lost.is_set():
+            raise self._engine.channel.stopped()
+        raise ModelError(f"the engine has made no progress for {patience:.3g} s (limit: hang_seconds)")
 
-        async def feel() -> None:
-            nonlocal last, missed
+
+async def _until_hung(pulse: Callable[[], Awaitable[int]], patience: float) -> None:
+    """Returns once a count has stood still for that long. It counts its own sleeps, so a pause of all is no hang."""
+    last, missed = None, 0
+
+    async def feel() -> None:
+        nonlocal last, missed
+        with suppress(ModelError):  # the process has gone
             while True:
-                if (pulse := await self._control.pulse()) != last:
-                    last, missed = pulse, 0
+                if (count := await pulse()) != last:
+                    last, missed = count, 0
                 await asyncio.sleep(PULSE_SECONDS)
 
-        async def count() -> None:
-            nonlocal missed
-            while (missed := missed + 1) <= 1 + patience / PULSE_SECONDS:
-                await asyncio.sleep(PULSE_SECONDS)
-            raise ModelError(f"the engine has made no progress for {patience:.3g} s (limit: hang_seconds)")
+    async def wait() -> None:
+        nonlocal missed
+        while (missed := missed + 1) <= 1 + patience / PULSE_SECONDS:
+            await asyncio.sleep(PULSE_SECONDS)
 
-        await until_first(feel(), count(), self._engine.channel.lost.wait())
-        raise self._engine.channel.stopped()
+    await until_first(feel(), wait())
 
 
 def default_workers(live_sessions: int) -> int:
@@ -161,7 +166,7 @@ def _control(worker: Child) -> WorkerControl:
     return control
 
 
-async def _each(requests: Iterable[Awaitable[Result]]) -> list[Result]:
-    """The results of the requests whose processes answered."""
-    results = await asyncio.gather(*requests, return_exceptions=True)
+async def _each(requests: Iterable[Awaitable[Result]], seconds: float = ANSWER_SECONDS) -> list[Result]:
+    """The results of the requests whose processes answered in time."""
+    results = await asyncio.gather(*(asyncio.wait_for(each, seconds) for each in requests), return_exceptions=True)
     return [result for result in results if not isinstance(result, BaseException)]

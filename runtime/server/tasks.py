@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.server.errors import forget_frames
 
 Result = TypeVar("Result")
+
+# For whole files, so that they never take the threads on which calls encode their audio and decode their pictures.
+BULK_THREADS = ThreadPoolExecutor(2, "antiphon-bulk")
 
 
 async def until_first(*works: Awaitable[object]) -> None:

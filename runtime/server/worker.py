@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 
 import uvicorn
 from prometheus_client import Metric
@@ -57,12 +59,15 @@ class _Process(WorkerStart, WorkerControl):
         self._tidying = asyncio.create_task(self._tidy())
 
     async def attach(self, model: ModelInfo, workers: int) -> None:
-        self._worker.peers.count = workers
-        await self._worker.engine.connect(self._worker.peers.folder.engine, model)
+        self._worker.peers.count, keys = workers, count(1 + self._worker.peers.index, workers)
+        await self._worker.engine.connect(self._worker.peers.folder.engine, model, keys)
 
     async def refuse_sessions(self) -> int:
         self._worker.engine.refuse_sessions()
         return len(self._worker.engine.sessions)
+
+    async def pulse(self) -> int:
+        return time.monotonic_ns()
 
     async def drain(self) -> None:
         await self._worker.engine.drain(self._worker.config.limits.drain_seconds)

@@ -26,13 +26,13 @@ log = logging.getLogger("antiphon")
 
 
 class EngineClient(FromEngine):
-    """Opens sessions on the engine, once it has been connected. `keys` numbers them."""
+    """Opens sessions on the engine, once it has been connected."""
 
-    def __init__(self, metrics: Metrics, keys: Iterator[int]) -> None:
+    def __init__(self, metrics: Metrics) -> None:
         self.state = "loading"  # then ready, and last draining or failed
         self.stopping = asyncio.Event()
         self.sessions: dict[int, RemoteSession] = {}
-        self._metrics, self._keys = metrics, keys
+        self._metrics = metrics
         self._model: ModelInfo | None = None
         self._empty = asyncio.Event()
         self._empty.set()
@@ -52,8 +52,9 @@ class EngineClient(FromEngine):
             )
         return self.model.dictation
 
-    async def connect(self, address: str, model: ModelInfo) -> None:
-        self._channel = Channel("the engine", BEAT_SECONDS)
+    async def connect(self, address: str, model: ModelInfo, keys: Iterator[int]) -> None:
+        """Connects to the loaded engine. `keys` numbers this worker's sessions."""
+        self._channel, self._keys = Channel("the engine", BEAT_SECONDS), keys
         self._channel.receiver = self
         try:
             await asyncio.get_running_loop().create_unix_connection(lambda: self._channel, address)

@@ -1,7 +1,6 @@
 """The engine's side of the workers: it admits their sessions, and passes on their commands."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +40,12 @@ class Host:
     async def prepare(self, work: Callable[[dict[str, Any]], Result], settings: dict[str, Any]) -> Result:
         return await in_thread(self._planners, work, settings)
 
-    async def with_room(self, live: bool, attempt: Callable[[], None]) -> None:
+    def check_room_soon(self, live: bool) -> None:
+        """Refuses at once if `admit` would, so that a full server plans nothing."""
+        if not (self._closing or self.admitting.locked() or (live and self._silent_session())):
+            self._check_room(live)
+
+    async def admit(self, live: bool, attempt: Callable[[], None]) -> None:
         """Tries an admission. If all is taken, it waits for sessions that are closing, or ends one that never spoke."""
         async with self.admitting:
             with suppress(AtCapacity):
@@ -49,8 +53,10 @@ class Host:
                 return attempt()
             if self._closing:  # a caller may hang up and dial at once
                 await asyncio.wait(set(self._closing))
-            elif live:
-                await self._end_a_silent_session()
+            elif live and (silent := self._silent_session()):
+                seconds = self._limits.opening_seconds
+                cause = f"it had sent the model nothing in {seconds:g} s, and another caller needed its place"
+                await silent.end(Idle(f"the session has ended: {cause} (limit: opening_seconds)"))
             self._check_room(live)
             return attempt()
 
@@ -74,12 +80,11 @@ class Host:
         if not live and sum(not (each.live or each.done) for each in self.sessions) >= most:
             raise AtCapacity(f"all {most} sessions for batch work are in use (limit: sessions)")
 
-    async def _end_a_silent_session(self) -> None:
-        seconds = self._limits.opening_seconds
-        silent = min(self.sessions, key=lambda each: math.inf if each.done else each.silent_since, default=None)
-        if silent and not silent.done and time.monotonic() - silent.silent_since >= seconds:
-            cause = f"it had sent nothing to the model in {seconds:g} s, and another caller needed its place"
-            await silent.end(Idle(f"the session has ended: {cause} (limit: opening_seconds)"))
+    def _silent_session(self) -> HostedSession | None:
+        """The oldest live session that has had no input at all, if it has had `opening_seconds` for that."""
+        since = time.monotonic() - self._limits.opening_seconds
+        silent = (each for each in self.sessions if each.live and each.silent_since <= since and not each.done)
+        return min(silent, key=lambda each: each.silent_since, default=None)
 
 
 class WorkerLink(ToEngine, EngineRequests):
@@ -118,9 +123,9 @@ class WorkerLink(ToEngine, EngineRequests):
                 self._sessions[key] = HostedSession(key, host.backend, plan, self._worker, host.waker)
                 host.sessions.add(self._sessions[key])
 
-        await host.with_room(live, lambda: None)  # so that a full server plans nothing
+        host.check_room_soon(live)
         plan = await host.prepare(host.model.plan, settings)
-        await host.with_room(live, admit)
+        await host.admit(live, admit)
 
     async def revise(self, key: int, settings: dict[str, Any], replay: list[Message] | None) -> bool:
         """Changes a session's settings: in mid-call, or by opening it again and giving it `replay`."""

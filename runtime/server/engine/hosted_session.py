@@ -61,6 +61,9 @@ class HostedSession(SessionCommands):
         self.silent_since = math.inf
         self._session.send_segment(text)
 
+    def expect_input(self) -> None:
+        self.silent_since = math.inf
+
     def note(self, note: Note) -> None:
         self._session.send_note(note)
 
@@ -95,7 +98,11 @@ class HostedSession(SessionCommands):
         """Closes it at once. Awaiting the result waits until its slot and pages are free."""
         self._held = self._closed = True
         self._session.begin_closing()
-        return self._session.aclose()
+        return self._freed()
+
+    async def _freed(self) -> None:
+        if not self.done:
+            await self._session.aclose()
 
     async def end(self, error: AntiphonError) -> None:
         """Ends it with an error, and waits until its slot and pages are free."""

@@ -22,9 +22,10 @@ from antiphon.scheduler.session import Kind
 from antiphon.server.channel import Channel, Message, stub
 from antiphon.server.engine.interface import WINDOW, EngineRequests, ModelInfo, Refused, SessionCommands, ToEngine
 from antiphon.server.metrics import Metrics
-from antiphon.server.tasks import Signal, in_thread
+from antiphon.server.tasks import BULK_THREADS, Signal, in_thread
 
 QUICK_BYTES = 2**17  # of audio: more is resampled on a thread
+QUICK_SECONDS = 0.25
 REPLAY_SECONDS = 10  # of input, kept for a session that is opened again with other settings
 
 log = logging.getLogger("antiphon")
@@ -106,7 +107,7 @@ class RemoteSession:
         if (data.nbytes if isinstance(data, np.ndarray) else len(data)) > QUICK_BYTES:
             intake, self._intake = self._intake, Intake(self._model.input_rate)  # a drain may flush it meanwhile
             try:
-                samples = await in_thread(None, intake.push, data, rate, self._check_length)
+                samples = await in_thread(BULK_THREADS, intake.push, data, rate, self._check_length)
             finally:
                 self._intake = intake
         else:
@@ -115,12 +116,18 @@ class RemoteSession:
         if not self._writable.is_set():
             await self._writable.wait()
 
-    def send_audio_now(self, data: NDArray[Any] | bytes, rate: int) -> bool:
-        """`send_audio` for a short piece. False, with nothing sent, if that would wait or refuse."""
-        if self.finished or self.kind is Kind.SPEECH or not self._writable.is_set():
-            return False
+    def takes_now(self, seconds: float) -> bool:
+        """Whether `send_audio_now` may have this much audio: it is little work, and need not wait."""
+        return (
+            seconds <= QUICK_SECONDS and self._writable.is_set() and not self.finished and self.kind is not Kind.SPEECH
+        )
+
+    def send_audio_now(self, data: NDArray[Any] | bytes, rate: int) -> None:
         self._put_audio(self._intake.push(data, rate, self._check_length))
-        return True
+
+    def expect_input(self) -> None:
+        """Says that the client has input which the worker is holding, so that the session is not taken for silent."""
+        self._control.expect_input()
 
     @contextmanager
     def giving_audio(self, play: Callable[[Audio], bool]) -> Iterator[None]:

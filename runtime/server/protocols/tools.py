@@ -31,7 +31,7 @@ def read_tool_choice(model: ModelInfo, holder: JsonFields) -> Any:
 
 def tool_result(output: str, limits: ServerLimits) -> object:
     """A tool's output as the JSON value that it most often holds, or else as the string that it is."""
-    with suppress(ValueError):
+    with suppress(msgspec.DecodeError, ValueError):
         parse(f'{{"output": {output}}}', limits)  # for its limits. Text that is not one value may pass it
         return msgspec.json.decode(output)
     return output

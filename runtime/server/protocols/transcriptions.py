@@ -19,7 +19,7 @@ from antiphon.server.context import Worker
 from antiphon.server.engine.interface import Refused
 from antiphon.server.engine.remote_session import RemoteSession
 from antiphon.server.errors import Unavailable
-from antiphon.server.tasks import in_thread
+from antiphon.server.tasks import BULK_THREADS, in_thread
 from antiphon.server.transport.bodies import read_form, text_fields
 from antiphon.server.transport.json_fields import as_json
 from antiphon.server.transport.responses import Streamed
@@ -73,7 +73,7 @@ class _Transcription(Streamed):
 
     async def _send_file(self, session: RemoteSession) -> float:
         model, file, self._file = self.worker.engine.dictation, self._file, b""
-        samples = await in_thread(None, _decode, file, model.input_rate, model.limits.input_seconds)
+        samples = await in_thread(BULK_THREADS, _decode, file, model.input_rate, model.limits.input_seconds)
         self.account.set(samples.nbytes)
         for start in range(0, len(samples), size := PIECE_SECONDS * model.input_rate):
             await session.send_audio(samples[start : start + size], model.input_rate)

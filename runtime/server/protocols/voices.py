@@ -6,7 +6,7 @@ from antiphon.audio.clips import decode_clip
 from antiphon.scheduler.errors import Unsupported
 from antiphon.scheduler.events import Samples
 from antiphon.server.engine.interface import ModelInfo
-from antiphon.server.tasks import in_thread
+from antiphon.server.tasks import BULK_THREADS, in_thread
 from antiphon.server.transport.json_fields import JsonFields
 
 # Stock clients send one of these unasked, and Pipecat will send no other. They all mean the server's default.
@@ -39,4 +39,4 @@ async def inline_voice(model: ModelInfo, fields: JsonFields, name: str = "ref_au
         return None
     if not model.clones:
         raise Unsupported(f"{model.name} cannot clone a voice, so it takes no {fields.path(name)}")
-    return await in_thread(None, decode_clip, fields.file(name))
+    return await in_thread(BULK_THREADS, decode_clip, fields.file(name))

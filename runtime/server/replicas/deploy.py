@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import os
+import secrets
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -34,7 +35,7 @@ def serve(config: Config) -> None:
         listen(config).close()
     with _cluster(config.ray_address):
         # A caller's new socket may reach another replica, and a session cannot move.
-        asyncio.run(_Deployment(replace(config, resumes=False)).run())
+        asyncio.run(_Deployment(replace(config, resumes=False, front_key=secrets.token_hex())).run())
 
 
 @contextmanager

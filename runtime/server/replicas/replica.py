@@ -1,5 +1,6 @@
 """One replica, as a Ray actor: a whole server, on a port of its own that only HAProxy calls."""
 
+import asyncio
 import logging
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -8,6 +9,7 @@ from ray import util
 
 from antiphon.server.config import Config
 from antiphon.server.supervisor import Supervisor
+from antiphon.server.tasks import until_first
 from antiphon.server.transport.listening import listen
 
 log = logging.getLogger("antiphon")
@@ -20,7 +22,7 @@ class Replica:
         log.handlers, log.propagate = [handler], False
         log.setLevel(logging.INFO)
         self._config = replace(config, tls_cert=None, tls_key=None)
-        self._running = AsyncExitStack()
+        self._running, self._ending = AsyncExitStack(), asyncio.Event()
 
     async def start(self) -> tuple[str, str, int]:
         """Loads the model. Returns its name, and the replica's host and port."""
@@ -32,14 +34,16 @@ class Replica:
 
     async def watch(self) -> str:
         """Returns the cause once its engine has died or hung, and its callers have been told."""
-        await self._supervisor.watch()
+        await until_first(self._supervisor.watch(), self._ending.wait())
         return str(self._supervisor.failure)
 
     async def measure(self) -> bytes:
         return await self._supervisor.measure()
 
     async def drain(self) -> None:
+        self._ending.set()
         await self._supervisor.drain()
 
     async def stop(self) -> None:
+        self._ending.set()
         await self._running.aclose()

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from antiphon.scheduler.errors import AntiphonError, InvalidInput
 from antiphon.server.context import Worker
 from antiphon.server.errors import Idle
-from antiphon.server.tasks import in_thread
+from antiphon.server.tasks import BULK_THREADS, in_thread
 from antiphon.server.transport.json_fields import QUICK_BYTES, JsonFields, check_size, parse, parse_large
 
 LEAST_BYTES_PER_SECOND = 2**16  # of a body, once it has had `opening_seconds`
@@ -72,7 +72,7 @@ async def read_form(request: Request) -> dict[str, list[bytes]]:
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
         raise InvalidInput("the body must be multipart/form-data")
-    return await in_thread(None, _parts, await read_body(request), options[b"boundary"])
+    return await in_thread(BULK_THREADS, _parts, await read_body(request), options[b"boundary"])
 
 
 def text_fields(form: dict[str, list[bytes]], *names: str) -> JsonFields:
@@ -92,7 +92,7 @@ def _parts(body: bytearray, boundary: bytes) -> dict[str, list[bytes]]:
         buffer.truncate(0)  # the parser refers to itself, and would keep the bytes until a collection
 
     try:
-        if body.count(boundary) > MOST_PARTS:
+        if body.count(b"\r\n--" + boundary) > MOST_PARTS:
             raise InvalidInput(f"a form may have at most {MOST_PARTS} parts")
         parser = FormParser(
             "multipart/form-data",

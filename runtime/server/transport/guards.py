@@ -7,11 +7,13 @@ import ipaddress
 from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
+from starlette.datastructures import Headers
 from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from antiphon.scheduler.errors import AntiphonError
+from antiphon.server.config import FRONT_HEADER
 from antiphon.server.context import Worker
 from antiphon.server.errors import Forbidden, Unauthorised, code_of, forget_frames, openai_error, shape_of
 from antiphon.server.transport.client_secrets import session_of
@@ -60,6 +62,7 @@ class Guards:
         visit.unadmitted_requests += 1
         with suppress(ConnectionResetError), ExitStack() as stack:
             try:
+                self._check_front(scope)
                 if scope["type"] == "http" and (scope["path"] in self._public or scope["path"].startswith("/page/")):
                     visit.doorway.renew(visit)
                     stack.callback(visit.doorway.renew, visit)
@@ -71,6 +74,12 @@ class Guards:
                 await error_response(self._worker, error)(scope, receive, send_in_time)
                 return
             await self._app(scope, receive, send_in_time)
+
+    def _check_front(self, scope: Scope) -> None:
+        """A replica listens on its node's address, which may be less private than the front's."""
+        key = self._config.front_key
+        if key and not hmac.compare_digest(Headers(scope=scope).get(FRONT_HEADER, "").encode(), key.encode()):
+            raise Unauthorised("this is a replica: call the server's own port")
 
     def _check_key(self, connection: HTTPConnection) -> None:
         key, given = self._config.api_key, _keys(connection)[:MOST_KEYS]

@@ -130,7 +130,7 @@ def parse(data: str | bytes | bytearray, limits: ServerLimits) -> JsonFields:
         raise
     except RecursionError:
         raise _too_deep(limits) from None
-    except ValueError as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise InvalidInput(f"the message is not JSON: {error}") from None
     if not isinstance(value, dict):
         raise InvalidInput("the message must be a JSON object")

@@ -30,6 +30,7 @@ Message = dict[str, Any] | bytes
 TURN_MESSAGES = 8  # a socket with a backlog lets the others go first after this many
 FREE_WORK_SECONDS = 0.25  # that a socket's messages may take at a stretch, beyond `busy_share`
 LONGEST_REST_SECONDS = 5.0
+EXCUSE_SECONDS = 20.0  # between slow messages that are not counted: one may clone a voice, or wait behind others
 SHORTCUT_BYTES = 2**15
 
 
@@ -61,7 +62,7 @@ class Socket:
         self._allowance = float(BURST_SECONDS * self._limits.messages_per_second)
         self._messages = 0
         self._working_since: float | None = None
-        self._work_seconds, self._excused = 0.0, False
+        self._work_seconds, self._excused_at = 0.0, -EXCUSE_SECONDS
         self._idle_timer: asyncio.TimerHandle | None = None
         self._limit = ""  # that the timer watches
 
@@ -103,7 +104,7 @@ class Socket:
                     or not hear(event)
                 ):
                     return False
-            except (ValueError, AntiphonError):
+            except (msgspec.DecodeError, ValueError, AntiphonError):
                 return False
             self._count()
             self._working_since = None
@@ -171,10 +172,13 @@ class Socket:
             raise TooFast(f"the socket sent more than {rate} messages a second (limit: messages_per_second)")
 
     def _charge(self, seconds: float) -> float:
-        """Counts a message's work, and returns how long to rest. One slow message, such as a voice, is excused."""
+        """Counts a message's work, and returns how long to rest. Now and then, a slow one is excused."""
         self._working_since, share = None, self._limits.busy_share
-        if seconds > FREE_WORK_SECONDS and not self._excused:
-            self._excused, seconds = True, FREE_WORK_SECONDS - min(self._work_seconds, FREE_WORK_SECONDS)
+        if seconds > FREE_WORK_SECONDS and self._received_at > self._excused_at + EXCUSE_SECONDS:
+            self._excused_at, seconds = (
+                self._received_at,
+                FREE_WORK_SECONDS - min(self._work_seconds, FREE_WORK_SECONDS),
+            )
         self._work_seconds = min(
             self._work_seconds + seconds, FREE_WORK_SECONDS + share * (LONGEST_REST_SECONDS + seconds)
         )

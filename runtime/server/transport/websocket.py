@@ -21,8 +21,8 @@ from antiphon.server.transport.wire import Wire
 
 SLACK_BYTES = 2**20  # a message this far past the limit still gets the protocol's error, and not just a close
 SLICE_BYTES = 2**13  # given to the parser at a time
-TURN_FRAMES = 256  # after which the other sockets go first, for REST_SECONDS
-REST_SECONDS = 0.05
+FRAMES_PER_MESSAGE = 5  # frames of any kind are read no faster than this many times `messages_per_second`
+AHEAD_SECONDS = 0.1  # of that rate
 UNREAD_BYTES, UNREAD_MESSAGES = 2**16, 64  # at which reading stops. Fewer bytes are not worth accounting for
 PING_SECONDS = 20
 CLOSE_SECONDS = 10
@@ -47,28 +47,34 @@ class WebSocketWire(Wire, asyncio.Protocol):
         self._binary = self._fragmented = self._paused = self._resting = self._accepted = self._deaf = False
         self._heard = True  # since the last ping
         self._unparsed_bytes = 0  # of the next frame
+        self._frames_paid_at = 0.0
         self._own_bytes = 0  # of pongs and pings, written while the client was not reading
 
     def accept(self, worker: Worker, subprotocol: str | None) -> None:
         self._ledger, self._account, self._accepted = worker.ledger, worker.ledger.account(self._overflow), True
-        self._parser.max_message_size = worker.config.limits.message_bytes + SLACK_BYTES
+        self._frames_per_second = FRAMES_PER_MESSAGE * worker.config.limits.messages_per_second
         if subprotocol:
             self._response.headers["Sec-WebSocket-Protocol"] = subprotocol
         self._respond(self._response)
+        most = worker.config.limits.message_bytes + SLACK_BYTES
+        self._parser = ServerProtocol(state=State.OPEN, max_size=most, logger=_quiet)
         self._timer = self._loop.call_later(PING_SECONDS, self._ping)
         self._want_more()
 
     def write(self, data: bytes, binary: bool = False) -> None:
         if not (self.gone or self._transport.is_closing()):
             self._transport.write(_header(len(data), binary) + data)
+            if not self.writable.is_set():
+                self._count_memory()
 
     def close(self, code: int) -> None:
         if self._parser.state is State.OPEN and not self.gone:
             self._parser.send_close(code)
             self._flush()
-            self._set_timer(CLOSE_SECONDS, self._transport.close)
+            self._set_timer(CLOSE_SECONDS, self._transport.abort)
         self.lose()
         self._inbox.clear()
+        self._unread_bytes = 0
         self._want_more()  # for the client's own close
 
     def shutdown(self) -> None:
@@ -95,30 +101,35 @@ class WebSocketWire(Wire, asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self.writable.set()
+        self._count_memory()
 
     def data_received(self, data: bytes) -> None:
         if not self._accepted:
             return None if self._paused else self._shake_hands(data)  # a client must wait for the answer
-        parser, frames, self._heard = self._parser, 0, True
+        parser, self._heard = self._parser, True
         if self._takes_shortcut(data):
             return None
+        wait, unparsed = 0.0, b""
         for start in range(0, len(data), SLICE_BYTES):
-            if frames > TURN_FRAMES:  # a flood of tiny frames
-                return self._rest(REST_SECONDS, data[start:])
+            if (wait := self._frames_paid_at - self._loop.time()) > AHEAD_SECONDS:  # a flood of tiny frames
+                unparsed = data[start:]
+                break
             if self._deaf:
                 break
             parser.receive_data(piece := data[start : start + SLICE_BYTES])
             self._unparsed_bytes += len(piece)
-            for frame in parser.events_received():
+            for frame in (frames := parser.events_received()):
                 self._take(cast(Frame, frame))
-                frames += 1
+            self._frames_paid_at = max(self._frames_paid_at, self._loop.time()) + len(frames) / self._frames_per_second
         self._flush()
         if parser.state is not State.OPEN:
             self.lose()
         self._count_memory()
         if self._unread_bytes > UNREAD_BYTES or len(self._inbox) > UNREAD_MESSAGES:
             self._pause()
-        if data and (wait := self._ledger.bulk_wait(len(data), self._unparsed_bytes + len(self._fragments))):
+        if unparsed:
+            self._rest(wait, unparsed)
+        elif data and (wait := self._ledger.bulk_wait(len(data), self._unparsed_bytes + len(self._fragments))):
             self._rest(wait, b"")
         return None
 
@@ -159,6 +170,7 @@ class WebSocketWire(Wire, asyncio.Protocol):
         for data in self._parser.data_to_send():
             if not data:
                 transport.close()
+                self._set_timer(CLOSE_SECONDS, transport.abort)
                 self.lose()
             elif not transport.is_closing():
                 transport.write(data)
@@ -190,10 +202,14 @@ class WebSocketWire(Wire, asyncio.Protocol):
             self._count_memory()
 
     def _count_memory(self) -> None:
-        held = self._unparsed_bytes + len(self._fragments) + self._unread_bytes
+        held = (
+            self._unparsed_bytes + len(self._fragments) + self._unread_bytes + self._transport.get_write_buffer_size()
+        )
         self._account.set(held if held > UNREAD_BYTES else 0)
 
     def _overflow(self, error: Exception) -> None:
+        if self._transport.get_write_buffer_size():
+            self._transport.abort()
         self._drop_what_is_arriving()
         self._parser = ServerProtocol(state=State.OPEN, logger=_quiet)  # to tell the client, and to close
         self.fail(error)

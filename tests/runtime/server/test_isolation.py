@@ -5,6 +5,7 @@ import json
 import socket
 import time
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -17,6 +18,8 @@ from websockets.frames import Frame, Opcode
 
 from antiphon.profiling.benchmarks import isolation_bench
 from antiphon.profiling.load.misbehaving import WAYS, Target, misbehave
+from antiphon.server.ledger import Ledger
+from antiphon.server.peers import Tally
 from antiphon.server.tasks import until_first
 
 MIB = 2**20
@@ -65,7 +68,7 @@ def is_closed(connection):
         ("refused instructions", 4),
         ("15 MB voice", 4),
         ("14 MB of tools", 4),
-        ("large items", 512),
+        ("large items", 256),
         ("speech requests", 3),
     ],
 )
@@ -160,6 +163,31 @@ def test_a_socket_that_never_spoke_keeps_its_place_only_until_another_caller_nee
         assert second.ask("I am still here.").audio
         with dial(server) as surplus:
             assert surplus.error()["code"] == "resource_exhausted"
+
+
+def test_a_caller_whose_turn_is_still_buffered_is_not_silent(server):
+    server.wait_until_empty()
+    with ExitStack() as stack:
+        for _ in range(3):
+            caller = stack.enter_context(calling(server, audio={"input": {"turn_detection": None}}))
+            caller.append(sound(0.1))
+        time.sleep(2)
+        with dial(server) as surplus:
+            assert surplus.error()["code"] == "resource_exhausted"
+
+
+def test_spare_memory_goes_before_any_call_does():
+    class Holder:
+        def __init__(self, size, spare):
+            self.account, self.gave_way = ledger.account(self.give_way, spare), False
+            self.account.set(size)
+
+        def give_way(self, error):
+            self.gave_way = True
+
+    ledger = Ledger(MIB, Tally(SimpleNamespace(index=0, count=1), memoryview(bytearray(8)).cast("q")))
+    journals, upload = [Holder(100_000, spare=True) for _ in range(6)], Holder(500_000, spare=False)
+    assert (sum(each.gave_way for each in journals), upload.gave_way) == (1, False)
 
 
 def test_speech_requests_take_no_live_place_and_leave_a_slot_for_each(server):

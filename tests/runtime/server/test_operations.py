@@ -78,7 +78,7 @@ def test_if_the_engine_dies_every_client_is_told_and_the_server_fails(death):
 
 @pytest.mark.parametrize("hang", ["process", "thread"])
 def test_if_the_engine_hangs_health_fails_every_client_is_told_and_the_server_fails(hang):
-    with scripted("cascade", "--limit=hang_seconds=2") as server:
+    with scripted("cascade", "--limit=hang_seconds=4") as server:
         with calling(server) as one, duplex(server, hang_up=False) as other:
             engine = server.engine
             if hang == "process":

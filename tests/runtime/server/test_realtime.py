@@ -376,7 +376,7 @@ def test_a_tool_that_cannot_be_used_does_not_take_the_rest_of_the_update_with_it
 def test_a_model_without_tools_takes_the_rest_of_the_update_and_reports_none():
     with tiny("mimi") as server, calling(server, tools=[{"name": "f"}], input_audio_format="g711_ulaw") as caller:
         assert caller.events[-1]["session"]["tools"] == []
-        caller.append(bytes(640))
+        caller.append(bytes(4000))
         assert "error" not in caller.until("response.output_audio.delta").types
         server.logged("tools, which mimi cannot call")
 

@@ -133,6 +133,12 @@ def test_an_id_of_a_call_reaches_its_replica_and_tls_ends_at_the_front(tmp_path)
         assert refused == [("1", "3.0")]
 
 
+def test_a_replica_answers_only_its_front(server):
+    workers = [each for each in filter(is_running, processes(server)) if "antiphon.server.worker" in each.cmdline()]
+    (port,) = {c.laddr.port for c in workers[0].net_connections("tcp") if c.status == psutil.CONN_LISTEN}
+    assert httpx.get(f"http://127.0.0.1:{port}/v1/models", trust_env=False).status_code == 401
+
+
 def test_the_cluster_listens_only_on_loopback_and_has_no_dashboard(server):
     running = list(filter(is_running, processes(server)))
     hosts = {c.laddr.ip for each in running for c in each.net_connections() if c.status == psutil.CONN_LISTEN}

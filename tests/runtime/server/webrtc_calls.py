@@ -5,10 +5,10 @@ import pytest
 import soundfile
 from browser import browsing
 from calling import check_event, dial
-from harness import PATIENCE, silence
+from harness import PATIENCE, silence, sound
 from namespace import INSIDE
 from real import recognise, spoken, words
-from serving import serving
+from serving import serving, tiny
 
 KEY = {"Authorization": "Bearer the-real-key"}
 FLAGS = "--disable-features=WebRtcHideLocalIpsWithMdns", "--autoplay-policy=no-user-gesture-required"
@@ -113,6 +113,17 @@ def test_a_page_with_a_client_secret_talks_over_a_reply_and_gets_its_answer(call
     call.page.wait_for_timeout(1000)
     assert "paris" in (answer := call.played())
     assert "village" not in answer
+
+
+def test_a_speech_model_ignores_the_microphone(tmp_path):
+    soundfile.write(microphone := tmp_path / "noise.wav", sound(5), 16_000)
+    with tiny("piper") as server, browsing(*FLAGS, microphone=microphone) as tab:
+        tab.page.goto(f"{server.url}/health")
+        call = Call(tab, tab.page.evaluate(CALL, "any")[1])
+        tab.page.evaluate("speak()")
+        tab.page.wait_for_timeout(1000)
+        assert call.read_aloud("Hello.") == call.until("output_audio_buffer.stopped")[-1]["response_id"]
+        tab.page.evaluate("connection.close()")
 
 
 def test_a_clear_keeps_only_the_words_that_were_played(call):

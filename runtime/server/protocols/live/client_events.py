@@ -14,7 +14,7 @@ from antiphon.server.errors import ProtocolError, TooFast
 from antiphon.server.protocols.live.server_events import CHUNK_SECONDS, LiveOutput
 from antiphon.server.protocols.live.settings import LiveSettings
 from antiphon.server.protocols.outbox import Json, new_id
-from antiphon.server.protocols.pcm import WIDTHS, Decoder
+from antiphon.server.protocols.pcm import Decoder
 from antiphon.server.protocols.tools import tool_result
 from antiphon.server.tasks import until_first
 from antiphon.server.transport.json_fields import JsonFields
@@ -104,12 +104,11 @@ class LiveClientEvents:
             await self._session.send_audio(self._decoder.decode(data, form.encoding), form.rate)
 
     def _hear_now(self, event: Append) -> bool:
-        data, (encoding, rate) = event.audio, self._settings.format
-        if self._muted or len(data) % WIDTHS[encoding]:
-            return False
-        if sent := self._session.send_audio_now(self._decoder.decode(data, encoding), rate):
+        data, form = event.audio, self._settings.format
+        if taken := not self._muted and self._session.takes_now(form.seconds(len(data))):
+            self._session.send_audio_now(self._decoder.decode(data, form.encoding), form.rate)
             self._count(data)
-        return sent
+        return taken
 
     def _count(self, data: bytes) -> None:
         self._out.begin_input()

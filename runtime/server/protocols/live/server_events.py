@@ -165,7 +165,9 @@ class TurnOutput(LiveOutput):
             self._account.set(queued := sum(len(reply.unsent) for reply in self._replies))
             if (excess := self._format.seconds(queued) - QUEUED_SECONDS) > 0:
                 await asyncio.sleep(excess)
-        while self._replies and self._replies[0].unsent:  # the last words are still played
+        for reply in self._replies:
+            reply.captions.end = reply.seconds
+        while self._replies:  # the last words are still played
             await asyncio.sleep(CHUNK_SECONDS)
         self._end()
 

@@ -117,6 +117,8 @@ class ClientEvents:
         elif settings.input.seconds(len(self._buffer) + len(data)) > (most := self.model.limits.input_seconds):
             raise QueueFull(f"the input buffer holds at most {most:g} s (limit: input_seconds)")
         else:
+            if not self._buffer:
+                self.session.expect_input()
             self._buffer += data
             self._count_memory()
 

@@ -11,7 +11,7 @@ from antiphon.scheduler.events import Reason
 from antiphon.scheduler.session import Kind
 from antiphon.server.errors import ProtocolError
 from antiphon.server.protocols.outbox import Json
-from antiphon.server.protocols.pcm import WIDTHS, Decoder
+from antiphon.server.protocols.pcm import Decoder
 from antiphon.server.protocols.realtime.items import message_pictures, message_text
 from antiphon.server.protocols.realtime.reply import ResponseOptions
 from antiphon.server.protocols.realtime.server_events import ServerEvents
@@ -56,10 +56,10 @@ class ModelInput(ABC):
         await self._session.send_audio(self._decoder.decode(data, encoding), rate)
 
     def hear_now(self, data: bytes) -> bool:
-        encoding, rate = self._out.settings.input
-        return not len(data) % WIDTHS[encoding] and self._session.send_audio_now(
-            self._decoder.decode(data, encoding), rate
-        )
+        form = self._out.settings.input
+        if taken := self._session.takes_now(form.seconds(len(data))):
+            self._session.send_audio_now(self._decoder.decode(data, form.encoding), form.rate)
+        return taken
 
     async def show(self, files: list[bytes]) -> None:
         """Shows the model these pictures, or none if any of them is refused."""
@@ -156,6 +156,7 @@ class SpeechInput(ModelInput):
         if joined_length > (most := self._model.limits.input_characters):
             raise QueueFull(f"at most {most:,} characters may wait for a response (limit: input_characters)")
         self._texts.append(text)
+        self._session.expect_input()
         return False
 
     async def respond(self, response: JsonFields, metadata: Json | None) -> None:

@@ -43,7 +43,7 @@ class Journal(Outbox):
         super().__init__(socket)
         self._kept: deque[bytes] = deque()  # the last is number `emitted`
         self._bytes, self._most_bytes = 0, socket.worker.config.limits.journal_bytes
-        self._account = socket.worker.ledger.account(self._forget_half)
+        self._account = socket.worker.ledger.account(self._forget_half, spare=True)
 
     def acknowledge(self, number: int) -> None:
         while self._kept and self.emitted - len(self._kept) < number:

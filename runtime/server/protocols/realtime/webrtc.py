@@ -11,10 +11,10 @@ import av
 from aiortc import MediaStreamTrack, RTCConfiguration, RTCIceServer, RTCPeerConnection, RTCSessionDescription
 from aiortc.mediastreams import MediaStreamError
 
-from antiphon.scheduler.errors import Closed, InvalidInput, QueueFull
+from antiphon.scheduler.errors import Closed, InvalidInput, QueueFull, Unsupported
 from antiphon.scheduler.events import Event, SpeechBoundary
 from antiphon.server.context import Worker
-from antiphon.server.errors import Idle, Unavailable
+from antiphon.server.errors import Idle, TooFast, TooLarge, Unavailable
 from antiphon.server.protocols.outbox import AudioHead, Json, Outbox
 from antiphon.server.protocols.pcm import OPENAI
 from antiphon.server.protocols.realtime import transcription
@@ -28,6 +28,8 @@ from antiphon.server.transport.json_fields import JsonFields, as_json
 from antiphon.server.transport.sockets import Socket
 
 AHEAD_BYTES = 120 * 2 * OPENAI.rate  # of unplayed audio, at which the session pauses
+EARLY_SECONDS, CLOCK_DRIFT = 10, 0.05
+WATCH_SECONDS = 0.5
 PARTING_SECONDS = 1.0  # for the last events to leave
 MOST_MEDIA, MOST_CANDIDATES, MOST_CONTROLLERS = 4, 32, 4
 
@@ -217,7 +219,7 @@ class Call:
     async def _run(self, stack: AsyncExitStack) -> None:
         try:
             async with stack, self._outbox.socket.closing():
-                await until_first(self._events.run(), self._listen())
+                await until_first(self._events.run(), self._listen(), self._watch_memory())
         finally:
             del self._worker.calls[self.id]
             self._track.outbox = None
@@ -227,15 +229,27 @@ class Call:
         seconds = self._worker.config.limits.opening_seconds
         if not await _until(lambda: self._connection.connectionState == "connected", seconds):
             raise Idle(f"the call did not connect within {seconds:g} s (limit: opening_seconds)")
-        resampler = av.AudioResampler("s16", "mono", OPENAI.rate)
+        resampler, heard_until = av.AudioResampler("s16", "mono", OPENAI.rate), 0.0
         with suppress(MediaStreamError):
             while self._microphone:
                 frame = await self._microphone.recv()
                 assert isinstance(frame, av.AudioFrame)
-                self._outbox.socket.sent_at = time.monotonic()  # a call with audio is not idle
-                with suppress(Closed, QueueFull):  # a track cannot be refused. A full manual turn keeps its start
+                now = self._outbox.socket.sent_at = time.monotonic()  # a call with audio is not idle
+                heard_until = max(heard_until, now) + frame.samples / frame.sample_rate * (1 - CLOCK_DRIFT)
+                if heard_until > now + EARLY_SECONDS:  # aiortc would queue it without bound
+                    raise TooFast(f"the track's audio is more than {EARLY_SECONDS} s ahead of the clock")
+                with suppress(Closed, QueueFull, Unsupported):  # a track cannot be refused, even by a speech model
                     await self._events.hear(b"".join(each.to_ndarray().tobytes() for each in resampler.resample(frame)))
         await self._ended.wait()
+
+    async def _watch_memory(self) -> None:
+        """Counts the unplayed audio, and refuses an endless message: aiortc does not hold a client to its window."""
+        account = self._worker.ledger.account(self._wire.fail)
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            if self._connection.sctp and self._connection.sctp._advertised_rwnd < 0:
+                raise TooLarge("the client has sent more than the data channel's window")
+            account.set(self._track.unplayed_bytes)
 
     async def _disconnect(self) -> None:
         await _until(lambda: not self._wire.unsent_bytes, PARTING_SECONDS)

@@ -116,6 +116,8 @@ class _Stream:
     async def _add(self, text: str, most: int) -> None:
         if self._characters + len(text) > most:
             raise QueueFull(f"an utterance may have {most:,} characters (limit: input_characters): send input.done")
+        if not self._characters:
+            self._session.expect_input()
         self._characters += len(text)
         if self._phraser:
             for start in range(0, len(text), SPLIT_CHARACTERS):
