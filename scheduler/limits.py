@@ -19,7 +19,7 @@ class Pace(NamedTuple):
     cushion_seconds: float  # a response with less audio than this in hand goes before work that nobody hears yet
 
 
-CPU_PACE, GPU_PACE = Pace(1.0, 0.0, None, 0.12, 0.7), Pace(0.2, 0.02, 0.6, 0.04, 0.0)
+CPU_PACE, GPU_PACE = Pace(1.0, 0.0, None, 0.09, 0.7), Pace(0.2, 0.02, 0.6, 0.04, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)

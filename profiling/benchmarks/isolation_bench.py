@@ -65,8 +65,9 @@ def run(
         after, tracebacks = _megabytes(server), server.tracebacks
     alone = (_p99_ms(first) + _p99_ms(last)) / 2
     calls = [_row(*row, alone) for row in [("alone, first", 0, first, True), *rows, ("alone, last", 0, last, True)]]
-    whole = {"before_mb": before, "after_mb": after, "tracebacks": tracebacks}
-    return [*calls, whole | {"met": after - before <= MOST_GROWTH_MB and not tracebacks}]
+    grown, mapped = (now - was for was, now in zip(before, after, strict=True))
+    whole = {"before_mb": before[0], "grown_mb": grown, "mapped_files_grown_mb": mapped, "tracebacks": tracebacks}
+    return [*calls, whole | {"met": grown <= MOST_GROWTH_MB and not tracebacks}]
 
 
 @contextmanager
@@ -93,12 +94,14 @@ def _admits_another(dialer: Remote) -> bool:
     return True
 
 
-def _megabytes(server: Served) -> float:
-    """The resident memory of all of its processes, once it is at rest."""
+def _megabytes(server: Served) -> tuple[float, float]:
+    """Its processes' resident memory at rest: their own, and the pages of files such as libraries and weights."""
     while server.metrics()["antiphon_client_bytes"] or server.metrics()["antiphon_sessions"]:
         time.sleep(1)
     time.sleep(SETTLE_SECONDS)
-    return float(sum(process.memory_info().rss for process in server.processes())) / 1e6
+    infos = [process.memory_info() for process in server.processes()]
+    mapped = sum(getattr(info, "shared", 0) for info in infos)
+    return (sum(info.rss for info in infos) - mapped) / 1e6, mapped / 1e6
 
 
 def _p99_ms(caller: Caller) -> float:

@@ -33,13 +33,14 @@ from antiphon.scheduler.events import Audio
 from antiphon.scheduler.limits import Limits
 from antiphon.server.tasks import fastest_loop
 
-CALLERS = 50, 100, 200  # the target is for the last
-CPU_CALLERS = 100  # which the released server can still carry
+CALLERS = 50, 200  # the target is for the last
+CPU_CALLERS = 150  # what one worker is given by default
 TARGET_MS = 10
 CALL_SECONDS = 4, 8  # a caller then dials again, so that first audio is timed under the full load
 
 _RELEASED = Path(__file__).resolve().parents[2] / "build" / "released"  # `make build/released`
 _ENGINE_MODULES = {"antiphon.server.engine.process", "antiphon._server.host"}  # now, and as released
+_HALF = "direct, with one replica's callers"  # fewer callers make smaller batches
 _MODEL = f"{Empty.__module__}:{Empty.__name__}"
 _RAY_TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex()}  # or Ray would write one in the home folder
 _FRAME = np.random.default_rng(0).uniform(-0.3, 0.3, round(RATE * FRAME_SECONDS)).astype(np.float32)
@@ -55,7 +56,7 @@ log = logging.getLogger("antiphon")
 @short_collections()
 def run(device: torch.device, crowds: tuple[int, ...] = CALLERS, rounds: int = 2, seconds: float = 15) -> list[Row]:
     latencies = [row for callers in crowds for row in _compare(callers, rounds, seconds)]
-    return [*latencies, *cpu_rows(min(CPU_CALLERS, crowds[-1]), rounds, seconds)]
+    return [*latencies, *cpu_rows(min(CPU_CALLERS, crowds[-1]), rounds, seconds / 2)]
 
 
 def _serving(callers: int, *flags: str) -> AbstractContextManager[Served]:
@@ -73,19 +74,20 @@ def cpu_rows(callers: int, rounds: int, seconds: float) -> list[Row]:
         program = f"from antiphon.profiling.serve_bench import serve_empty; serve_empty({callers})"
         servers["released"] = partial(served, "-c", program, PYTHONPATH=str(_RELEASED))
     if find_spec("ray"):
-        servers["two replicas"] = partial(_serving, callers, "--replicas=2")
+        servers |= {"two replicas": partial(_serving, callers, "--replicas=2"), _HALF: servers["direct"]}
+    crowds = {name: callers // 2 if name == _HALF else callers for name in servers}
     costs: dict[str, list[_Cpu]] = {name: [] for name in servers}
     for _ in range(rounds):  # in turns, as the machine's speed drifts
         for name, start in servers.items():
             log.info("timing the CPU of: %s", name)
             with start() as server, asyncio.Runner(loop_factory=fastest_loop()) as runner:
-                costs[name].append(runner.run(_cpu_per_frame(server, callers, seconds)))
+                costs[name].append(runner.run(_cpu_per_frame(server, crowds[name], seconds)))
     mean = {name: _Cpu(*(1e6 * np.mean(each, 0)).tolist()) for name, each in costs.items()}
     released, direct = mean.get("released"), mean["direct"]
     return [
         {
             "server": name,
-            "callers": callers,
+            "callers": crowds[name],
             "outside_engine_us": cpu.outside_engine,
             "all_us": cpu.all,
             "outside_over_released": released and cpu.outside_engine / released.outside_engine,
@@ -110,12 +112,12 @@ class _Cpu(NamedTuple):
 
 
 async def _cpu_per_frame(server: Served, callers: int, seconds: float) -> _Cpu:
-    ramp, sent = min(2.0, seconds), list[float]()
+    ramp, answered = min(2.0, seconds), list[float]()
 
     async def caller(number: int) -> None:
         await asyncio.sleep(ramp * number / callers + random.Random(number).uniform(0, FRAME_SECONDS))
         frames = round((seconds + 2 * ramp) / FRAME_SECONDS)
-        sent.extend(at for at, _ in await _call(partial(_over_the_wire, server.url), frames))
+        answered.extend(at + took for at, took in await _call(partial(_over_the_wire, server.url), frames))
 
     async def reading(after: float) -> tuple[float, _Cpu]:
         await asyncio.sleep(after)
@@ -124,7 +126,7 @@ async def _cpu_per_frame(server: Served, callers: int, seconds: float) -> _Cpu:
     calls = asyncio.gather(*map(caller, range(callers)))
     (start, before), (end, after) = await asyncio.gather(reading(1.5 * ramp), reading(1.5 * ramp + seconds))
     await calls
-    frames = sum(start <= at < end for at in sent)
+    frames = sum(start <= at < end for at in answered)
     return _Cpu(*((late - early) / frames for early, late in zip(before, after, strict=True)))
 
 

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hmac
 import ipaddress
+import time
 from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
@@ -22,6 +23,8 @@ from antiphon.server.transport.doorway import Visit
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser cannot set a WebSocket's headers
 MOST_KEYS = 8
 MOST_WITHOUT_KEY = 50  # requests in a row on one connection, so that a pipeline of them cannot keep a worker busy
+UNPACED_REQUESTS = 3  # of those. Later ones share PUBLIC_PER_SECOND with other connections'
+PUBLIC_PER_SECOND, LONGEST_PUBLIC_WAIT = 50, 5.0
 
 
 def is_loopback(host: str) -> bool:
@@ -45,7 +48,7 @@ class Guards:
 
     def __init__(self, app: ASGIApp, worker: Worker, public: tuple[str, ...], for_secrets: tuple[str, ...]) -> None:
         self._app, self._worker, self._public, self._for_secrets = app, worker, public, for_secrets
-        self._config = worker.config
+        self._config, self._public_free_at = worker.config, 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit: Visit = scope["state"]["visit"]
@@ -66,6 +69,7 @@ class Guards:
                 if scope["type"] == "http" and (scope["path"] in self._public or scope["path"].startswith("/page/")):
                     visit.doorway.renew(visit)
                     stack.callback(visit.doorway.renew, visit)
+                    await asyncio.sleep(self._public_wait() if visit.unadmitted_requests > UNPACED_REQUESTS else 0)
                 else:
                     self._check_origin(connection := HTTPConnection(scope))
                     self._check_key(connection)
@@ -74,6 +78,11 @@ class Guards:
                 await error_response(self._worker, error)(scope, receive, send_in_time)
                 return
             await self._app(scope, receive, send_in_time)
+
+    def _public_wait(self) -> float:
+        now = time.monotonic()
+        self._public_free_at = min(max(now, self._public_free_at) + 1 / PUBLIC_PER_SECOND, now + LONGEST_PUBLIC_WAIT)
+        return max(0.0, self._public_free_at - now - 0.5)
 
     def _check_front(self, scope: Scope) -> None:
         """A replica listens on its node's address, which may be less private than the front's."""
