@@ -16,7 +16,8 @@ FREE_SHARE = 0.15  # of the engine's time, which a session may spend on long wor
 
 # In units of `Pace.first_audio_seconds`.
 FREE_BURST = 0.3
-MOST_DEBT = 1.0
+HEAVY_DEBT = 1.0  # from which the rest of its response also gives way
+MOST_DEBT = 2.0
 
 
 class PrefillBudget:
@@ -54,6 +55,9 @@ class Debt:
         """How much later its long work is due: after other callers' first audio, and the later the more it owes."""
         owed = self._left(now) - FREE_BURST * self._unit
         return self._unit + owed if owed > 0 else 0.0
+
+    def is_heavy(self, now: float) -> bool:
+        return self._left(now) > (FREE_BURST + HEAVY_DEBT) * self._unit
 
     def _left(self, now: float) -> float:
         return max(0.0, self._seconds - FREE_SHARE * (now - self._at))

@@ -103,6 +103,8 @@ class Waves:
         if not call.task.request or stage.urgent:  # or barge-in would wait behind the answer that it interrupts
             return now + pace.cushion_seconds * stage.prefill
         due = session.deadline
+        if session.kind is not Kind.FRAME and session.debt.is_heavy(now):
+            return max(due, now + pace.first_audio_seconds)
         if session.kind is Kind.TURN and pace.round_robin_seconds:
             # By deadline alone, the oldest answer's thinker would take step after step, with few others in its batch.
             return max(now, due - pace.round_robin_seconds)

@@ -9,6 +9,7 @@ import io
 import json
 import resource
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
@@ -195,4 +196,5 @@ async def misbehave(name: str, target: Target) -> None:
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, 2 * (resource.getrlimit(resource.RLIMIT_NOFILE)[1],))
     url, key, name, speech = sys.argv[1:]
+    time.sleep(1)  # the well-behaved caller dials first
     asyncio.run(misbehave(name, Target(url, key, Path(speech).read_bytes(), partial(print, flush=True))))

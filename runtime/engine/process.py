@@ -16,7 +16,7 @@ _thresholds: list[tuple[int, int, int]] = []  # a stack, so the last engine to s
 
 
 @contextmanager
-def short_collections() -> Iterator[None]:
+def short_collections(young_objects: int = _YOUNG_OBJECTS) -> Iterator[None]:
     """Spares the engine Python's cycle collector.
 
     A full collection that walks all of torch's objects stops every session for longer than a tick, and young ones
@@ -26,7 +26,7 @@ def short_collections() -> Iterator[None]:
         if not _thresholds:  # a second freeze would take in the first engine's sessions, and keep dropped ones open
             gc.freeze()
         _thresholds.append(gc.get_threshold())
-        gc.set_threshold(_YOUNG_OBJECTS)
+        gc.set_threshold(young_objects)
     try:
         yield
     finally:

@@ -24,7 +24,7 @@ from antiphon.server.worker_interface import SupervisorRequests, WorkerControl, 
 
 Result = TypeVar("Result")
 
-CALLS_PER_WORKER = 150  # a third of what one core carries, so that frames seldom wait
+CALLS_PER_WORKER = 150  # under half of what one core carries, so that frames seldom wait
 MOST_DEFAULT_WORKERS = 8
 PULSE_SECONDS = 0.5
 SLOW_STEPS = 4  # the engine has hung only after this many times the slowest step of its warm-up

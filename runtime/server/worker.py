@@ -28,6 +28,7 @@ from antiphon.server.transport.websocket import WebSocketWire
 from antiphon.server.worker_interface import WorkerControl, WorkerStart
 
 TIDY_SECONDS = 2.0
+YOUNG_OBJECTS = 100_000  # more than a full worker's calls hold. They leave no cycles, so a collection is rare
 HEADER_BYTES = 2**16
 
 
@@ -114,7 +115,7 @@ def _settings(app: ASGIApp) -> uvicorn.Config:
 async def _main(supervisor: Channel) -> int:
     process = supervisor.receiver = _Process(supervisor)
     return_large_blocks()
-    with short_collections():
+    with short_collections(YOUNG_OBJECTS):
         await supervisor.lost.wait()
         await process.stop()
     return 0

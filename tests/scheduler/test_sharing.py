@@ -75,6 +75,21 @@ def test_a_long_prompt_costs_another_caller_one_slice_and_still_ends(tokens):
     assert max(world.chunks) * TOKEN_SECONDS <= CPU_PACE.slice_seconds + 1e-6
 
 
+def test_the_answer_to_a_long_prompt_waits_for_another_callers_first_audio():
+    world = Timed()
+    neighbour = world.caller(20)
+    alone = world.first_audio(neighbour)
+    world.settle()
+    world.now += 10
+    long = world.caller(1400)
+    world.send(long, "go")
+    world.do(long, long.commit)
+    while world.log[-1] != ("load", [long.slot]):
+        world.step()
+    world.load.max_batch = 1
+    assert world.first_audio(neighbour) <= alone + 2 * world.load.seconds
+
+
 def test_a_caller_who_is_alone_reads_its_prompt_in_full_chunks():
     world = Timed()
     world.first_audio(world.caller(1024))

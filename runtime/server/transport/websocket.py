@@ -57,7 +57,7 @@ class WebSocketWire(Wire, asyncio.Protocol):
             self._response.headers["Sec-WebSocket-Protocol"] = subprotocol
         self._respond(self._response)
         most = worker.config.limits.message_bytes + SLACK_BYTES
-        self._parser = ServerProtocol(state=State.OPEN, max_size=most, logger=_quiet)
+        self._replace_parser(most)
         self._timer = self._loop.call_later(PING_SECONDS, self._ping)
         self._want_more()
 
@@ -211,13 +211,17 @@ class WebSocketWire(Wire, asyncio.Protocol):
         if self._transport.get_write_buffer_size():
             self._transport.abort()
         self._drop_what_is_arriving()
-        self._parser = ServerProtocol(state=State.OPEN, logger=_quiet)  # to tell the client, and to close
+        self._replace_parser(0)  # to tell the client, and to close
         self.fail(error)
 
+    def _replace_parser(self, most_bytes: int) -> None:
+        self._parser.parser.close()
+        self._parser = ServerProtocol(state=State.OPEN, max_size=most_bytes, logger=_quiet)
+
     def _drop_what_is_arriving(self) -> None:
-        """Stops parsing. The parser refers to itself, so its buffer would otherwise wait for the cycle collector."""
-        if not self._deaf:
-            self._parser.receive_eof()
+        """Stops parsing. The parser's generator refers back to it, and would keep its buffer until a collection."""
+        self._parser.parser.close()
+        self._parser.reader.discard()
         self._deaf, self._fragments, self._unparsed_bytes = True, bytearray(), 0
 
     def _ping(self) -> None:
