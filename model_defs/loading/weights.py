@@ -79,7 +79,7 @@ class Weights:
 
     def _finite(self, name: str, tensor: Tensor) -> Tensor:
         """Any NaN or infinity shows in the extremes, which take a fiftieth of the time of `isfinite`."""
-        if self._loaders is not None and tensor.is_floating_point() and tensor.numel():
+        if self._loaders is not None and tensor.is_floating_point() and tensor.numel() and not tensor.is_meta:
             values = tensor if tensor.itemsize > 1 else tensor.bfloat16()  # fp8 has no reductions
             if not all(map(math.isfinite, values.aminmax())):
                 raise not_finite(name, self.source)
