@@ -20,4 +20,5 @@ class Worker:
         self.ledger = Ledger(config.limits.client_bytes, peers.held_bytes)
         self.resumable: dict[str, Any] = {}  # duplex calls, by id
         self.calls: dict[str, Any] = {}  # WebRTC calls, by id
+        self.uncollected_calls = 0  # WebRTC calls that have ended. aiortc leaves 0.6 MB of each in reference cycles
         self.metrics.client_bytes.set_function(lambda: peers.held_bytes.own)

@@ -29,6 +29,7 @@ from antiphon.server.worker_interface import WorkerControl, WorkerStart
 
 TIDY_SECONDS = 2.0
 YOUNG_OBJECTS = 100_000  # more than a full worker's calls hold. They leave no cycles, so a collection is rare
+MOST_UNCOLLECTED_CALLS = 16
 HEADER_BYTES = 2**16
 
 
@@ -86,12 +87,13 @@ class _Process(WorkerStart, WorkerControl):
             await self._serving
 
     async def _tidy(self) -> None:
-        """Once the last client has gone, frees the cycles that uvicorn and aiortc leave, and gives memory back."""
-        tidied = 0
+        """Frees the cycles that uvicorn and aiortc leave: when the last client has gone, or WebRTC's pile up."""
+        tidied, worker = 0, self._worker
         while True:
             await asyncio.sleep(TIDY_SECONDS)
-            if tidied != self._doorway.admissions and not (self._doorway.admitted or self._worker.engine.sessions):
-                tidied = self._doorway.admissions
+            idle = not (self._doorway.admitted or worker.engine.sessions)
+            if (idle and tidied != self._doorway.admissions) or worker.uncollected_calls >= MOST_UNCOLLECTED_CALLS:
+                tidied, worker.uncollected_calls = self._doorway.admissions if idle else tidied, 0
                 gc.collect()
                 call_c("malloc_trim", 0)
 

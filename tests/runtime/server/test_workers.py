@@ -1,8 +1,12 @@
 """Several worker processes on one port, and TLS."""
 
+import asyncio
+import gc
 import signal
 import ssl
-from contextlib import ExitStack
+import weakref
+from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -12,6 +16,7 @@ from serving import certificate, tiny
 from websockets.exceptions import InvalidStatus
 
 from antiphon.server import supervisor
+from antiphon.server import worker as worker_process
 
 
 @pytest.fixture(scope="module")
@@ -132,3 +137,26 @@ def test_tls(tmp_path):
         assert httpx.get(f"{server.url}/health", verify=trust, trust_env=False).status_code == 200
         with dial(server, ssl=trust) as caller:
             assert echoes(caller)
+
+
+@pytest.mark.parametrize(("ended", "freed"), [(15, False), (16, True)])
+def test_a_worker_that_is_never_idle_still_frees_what_webrtc_calls_leave(ended, freed, monkeypatch):
+    async def tidy_for_a_moment():
+        with suppress(TimeoutError):
+            await asyncio.wait_for(worker_process._Process._tidy(busy), 0.05)
+
+    def cycle():
+        pass
+
+    monkeypatch.setattr(worker_process, "TIDY_SECONDS", 0)
+    busy = SimpleNamespace(
+        _worker=SimpleNamespace(uncollected_calls=ended), _doorway=SimpleNamespace(admitted=1, admissions=ended)
+    )
+    gc.disable()
+    try:
+        cycle.itself, left = cycle, weakref.ref(cycle)
+        del cycle
+        asyncio.run(tidy_for_a_moment())
+        assert (left() is None) == freed
+    finally:
+        gc.enable()

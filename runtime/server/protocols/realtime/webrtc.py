@@ -255,6 +255,7 @@ class Call:
         await _until(lambda: not self._wire.unsent_bytes, PARTING_SECONDS)
         self._connection.remove_all_listeners()
         await self._connection.close()
+        self._worker.uncollected_calls += 1
 
 
 async def _until(condition: Callable[[], object], seconds: float = float("inf")) -> bool:
