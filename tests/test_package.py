@@ -45,8 +45,9 @@ def test_no_shipped_code_uses_mock():
 
 
 def test_the_server_touches_no_other_objects_private_names():
-    private = re.compile(r"(?<!self)(?<!super\(\))(?<!ray)(?<!serve)\._(?!_|replace\(|exit\()\w+")
-    assert [found for path in sources("runtime/server") for found in private.findall(path.read_text())] == []
+    private = re.compile(r"(?<!self)(?<!super\(\))(?<!ray)\._(?!_|replace\(|exit\()\w+")
+    used = [found for path in sources("runtime/server") for found in private.findall(path.read_text())]
+    assert used == ["._advertised_rwnd"]  # aiortc has no public way to bound a data channel's unfinished message
 
 
 def test_the_runtime_and_the_general_tools_name_no_model():

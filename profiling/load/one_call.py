@@ -31,8 +31,7 @@ OneCall = Callable[[str, Kind], Awaitable[None]]
 
 def calls_for(model: Json, webrtc: bool) -> dict[str, OneCall]:
     """The calls that a model can take, from its entry in /v1/models."""
-    kind, reads = Kind[model["kind"].upper()], model["kind"] == "speech" or model["id"] == "cascade"
-    dictates = model["transcribes"] and model["id"] != "voicechat"
+    kind, reads, dictates = Kind[model["kind"].upper()], model["reads_aloud"], model["dictates"]
     offered: dict[str, tuple[bool, OneCall]] = {
         "realtime": (True, _realtime),
         "live": (kind is not Kind.SPEECH, _live),

@@ -2,7 +2,6 @@
 
 import re
 from collections import deque
-from copy import copy
 
 CHARACTERS_PER_SECOND = 15  # for a phrase whose audio is not yet all there
 KEPT_PHRASES = 4096
@@ -37,6 +36,8 @@ class Captions:
 
     def until(self, seconds: float) -> str:
         """The whole words that had been said by then."""
-        other = copy(self)
-        other._phrases = self._phrases.copy()
-        return other.take(seconds)
+        other = Captions()
+        other.end = self.end
+        for start, text in self._phrases:
+            other.add(text, start)
+        return other.take(seconds)[self._taken :]
