@@ -84,14 +84,15 @@ def test_a_frozen_server_ends_the_call_and_gives_the_text_back(piper):
     with browsing() as tab:
         tab.page.goto(piper.url)
         expect(tab.status).to_have_text("Ready")
-        piper.process.send_signal(signal.SIGSTOP)
+        (worker,) = piper.workers
+        worker.send_signal(signal.SIGSTOP)
         try:
             tab.type("Hello.")
             expect(tab.status).to_have_text("No answer")
             expect(tab.problem).to_contain_text("does not answer")
             expect(tab.box).to_have_value("Hello.")
         finally:
-            piper.process.send_signal(signal.SIGCONT)
+            worker.send_signal(signal.SIGCONT)
         tab.button("Send").click()
         tab.wait_for_sound()
 
