@@ -125,7 +125,8 @@ class Socket:
         """Waits until the client has read enough. Raises Gone."""
         if not self.wire.writable.is_set():
             try:
-                await asyncio.wait_for(self.wire.writable.wait(), self._limits.idle_seconds)
+                async with asyncio.timeout(self._limits.idle_seconds):
+                    await self.wire.writable.wait()
             except TimeoutError:
                 raise Gone from None
             self._working_since = None  # a slow reader costs no work

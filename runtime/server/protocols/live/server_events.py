@@ -218,7 +218,9 @@ class TurnOutput(LiveOutput):
             if (early := self._played_at - time.monotonic() - (TURN_LEAD_SECONDS if speaking else 0)) > 0:
                 self._arrived.clear()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._arrived.wait(), max(early, 0.002))
+                    # Python 3.11's wait_for loses a cancel that comes just as the event is set.
+                    async with asyncio.timeout(max(early, 0.002)):
+                        await self._arrived.wait()
                 continue
             if reply and speaking:
                 self._send_chunk(reply)
