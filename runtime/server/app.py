@@ -16,7 +16,6 @@ from starlette.staticfiles import StaticFiles
 
 from antiphon.model_defs.base.settings import Settings
 from antiphon.scheduler.errors import AntiphonError
-from antiphon.scheduler.session import Kind
 from antiphon.server.context import Worker
 from antiphon.server.errors import NotFound
 from antiphon.server.protocols import moshi, transcriptions
@@ -88,8 +87,7 @@ async def _models(request: Request) -> Response:
     own = (name for name, each in model.settings.items() if not each.internal and name not in Settings.declared())
     entry |= {"takes": sorted(own), "clones": model.clones, "sees": bool(model.picture_format)}
     entry |= {"transcribes": model.transcribes, "live_sessions": model.limits.live_sessions}
-    reads_aloud = model.kind is Kind.SPEECH or "read_aloud" in model.settings
-    entry |= {"reads_aloud": reads_aloud, "dictates": bool(model.dictation)}
+    entry |= {"reads_aloud": model.reads_aloud, "dictates": bool(model.dictation)}
     return JSONResponse({"object": "list", "data": [entry]})
 
 

@@ -76,7 +76,7 @@ class EngineClient(FromEngine):
         kind = Kind.SPEECH if settings.get("read_aloud") else model.kind
         if model.kind is Kind.SPEECH:
             settings.pop("read_aloud", None)
-        elif kind is Kind.SPEECH and "read_aloud" not in model.settings:
+        elif kind is Kind.SPEECH and not model.reads_aloud:
             raise Unsupported(f"{model.name} holds conversations, and does not read text aloud: use /v1/realtime")
         session = RemoteSession(next(self._keys), kind, model, self._channel, self._metrics)
         with self._holding(session):

@@ -42,6 +42,11 @@ class ModelInfo:
     unit_seconds: float
     dictation: "ModelInfo | None" = None  # of its sessions that only transcribe
 
+    @property
+    def reads_aloud(self) -> bool:
+        """Whether it can speak a text as it stands, without answering it."""
+        return self.kind is Kind.SPEECH or "read_aloud" in self.settings
+
 
 @dataclass(slots=True)
 class Asked(Event):

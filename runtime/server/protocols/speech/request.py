@@ -34,7 +34,7 @@ class SpeechRequest:
     @classmethod
     def of(cls, model: ModelInfo, fields: JsonFields, default_format: Format, own_fields: Collection[str]) -> Self:
         """Reads a client's fields, and refuses unknown ones. `own_fields` are those that the route reads itself."""
-        if model.kind is not Kind.SPEECH and "read_aloud" not in model.settings:
+        if not model.reads_aloud:
             raise Unsupported(f"{model.name} holds conversations, and does not read text aloud: use /v1/realtime")
         for name, value in fields.values.items():
             if value and name not in (*_FIELDS, *_UNUSED, *own_fields):
