@@ -47,6 +47,7 @@ class Text(Event):
     """The next piece of the reply. With audio, it comes just before the audio that speaks it."""
 
     text: str
+    seconds: float | None = field(default=None, kw_only=True, compare=False, repr=False)  # of that audio, if known
 
 
 @dataclass(slots=True)

@@ -61,7 +61,7 @@ class Repeat(StageCall):
         self.stopped = False
 
     def leave(self) -> None:
-        """Ends the loop before the stage says stop. A step that was queued or launched ahead is discarded."""
+        """Ends the `async for` early, and discards the results of steps that were queued or running ahead of it."""
         self.stopped, self.queued = True, False
         self.results.clear()
 

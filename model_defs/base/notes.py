@@ -17,6 +17,9 @@ class TurnDetection:
     semantic: bool = True  # the pause is shorter after a finished question, and longer in mid-sentence
 
 
+EAGERNESS = {"low": 1.5, "auto": 0.7, "medium": 0.7, "high": 0.4}  # OpenAI's names for values of `silence_seconds`
+
+
 @dataclass(frozen=True)
 class Watch(Note):
     """How a model that takes its own turns is to watch for the caller's speech from now on, and report it."""

@@ -1,21 +1,16 @@
 """One reply, written and spoken ahead of its delivery, so that it can begin before the caller's turn has ended."""
 
 from collections import deque
-from typing import NamedTuple
 
 from antiphon.model_defs.cascade.history import Item
 from antiphon.model_defs.cascade.writing import Deliver, Writer, Writing
 from antiphon.model_defs.piper.voice import Speaker, Voice
+from antiphon.model_defs.text.captions import Captions
 from antiphon.model_defs.text.phrases import Phrase
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.scheduler.events import Reason, Samples, Text
 from antiphon.scheduler.inputs import Request
 from antiphon.scheduler.session import SessionCore
-
-
-class _Words(NamedTuple):
-    text: str
-    seconds: float  # to say them
 
 
 class Answer:
@@ -27,7 +22,7 @@ class Answer:
         self.first_audio_at: float | None = None
         self.error: AntiphonError | None = None
         self._s, self._writer = s, writer
-        self._ready: deque[_Words | tuple[Samples, int]] = deque()
+        self._ready: deque[Text | tuple[Samples, int]] = deque()
         s.expect_response()
         self._task = s.spawn(self._speak(voice, speed) if voice else self._write(self._type))
         self._task.request = Request()  # so that its work is due as a response's is, and not as listening is
@@ -37,12 +32,13 @@ class Answer:
 
     async def deliver(self, item: Item) -> Reason:
         """Sends the reply as it is made, and adds its words to `item`."""
-        s = self._s
+        s, item.captions = self._s, Captions() if self.voice else None
         while await s.more(self._ready, self._task):
-            if isinstance(piece := self._ready[0], _Words):
+            if isinstance(piece := self._ready[0], Text):
                 item.text += piece.text
-                item.phrases.append((len(piece.text), piece.seconds))
-                await s.emit(Text(piece.text))
+                if item.captions:
+                    item.captions.add(piece)
+                await s.emit(piece)
             else:
                 self.first_audio_at = self.first_audio_at or s.now
                 await s.speak(*piece)
@@ -64,7 +60,7 @@ class Answer:
             return Reason.ERROR
 
     async def _type(self, text: str) -> None:
-        self._ready.append(_Words(text, 0.0))
+        self._ready.append(Text(text))
         await self._s.until(lambda: not self._ready)
 
     async def _play(self, samples: Samples, rate: int) -> None:
@@ -88,7 +84,7 @@ class Answer:
         writing = s.spawn(write())
         while await s.more(phrases, writing):
             utterance = await speaker.prepare(phrases[0].spoken)
-            self._ready.append(_Words(phrases[0].text, utterance.seconds))
+            self._ready.append(Text(phrases[0].text, seconds=utterance.seconds))
             await speaker.say(utterance)
             phrases.popleft()
         reason: Reason = writing.result

@@ -1,10 +1,10 @@
 """One session's conversation as a list of items, from which each prompt is made anew."""
 
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from antiphon.model_defs.base.notes import AddItem
+from antiphon.model_defs.text.captions import Captions
 from antiphon.model_defs.text.chat_format import Call, Message
 from antiphon.scheduler.inputs import Request
 from antiphon.scheduler.session import SessionCore
@@ -25,7 +25,7 @@ class Item:
     name: str = ""
     continues: bool = False  # a user's speech that interrupted the answer to the speech before it
     request: Request | None = None  # that the model's own reply answers
-    phrases: list[tuple[int, float]] = field(default_factory=list)  # of that reply: characters, and seconds to say them
+    captions: Captions | None = None  # of that reply, if it was spoken
 
     @classmethod
     def of(cls, note: AddItem) -> "Item":
@@ -114,21 +114,6 @@ class History:
         request = item.request
         if not request or not (request.cancelled or request.truncated_seconds < request.sent_seconds):
             return item.text.strip()
-        kept = request.sent_characters
-        if any(seconds for _, seconds in item.phrases):
-            kept = _characters_within(item, self._s.heard_seconds(request))
-        return item.text[:kept].strip()
-
-
-def _characters_within(reply: Item, heard_seconds: float) -> int:
-    """How many characters of whole words were heard. Within a phrase, time is taken to be even over its characters."""
-    kept = 0
-    for characters, seconds in reply.phrases:
-        if seconds > heard_seconds + 1e-3:
-            words, reached = (
-                re.finditer(r"\S+", reply.text[kept : kept + characters]),
-                characters * heard_seconds / seconds,
-            )
-            return kept + max((word.end() for word in words if word.end() <= reached), default=0)
-        kept, heard_seconds = kept + characters, heard_seconds - seconds
-    return kept
+        if item.captions:
+            return item.captions.until(self._s.heard_seconds(request)).strip()
+        return item.text[: request.sent_characters].strip()

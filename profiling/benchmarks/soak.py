@@ -22,6 +22,7 @@ from antiphon.profiling.load.served import Served, served
 from antiphon.profiling.tables import Row
 from antiphon.scheduler.errors import AntiphonError, AtCapacity
 from antiphon.scheduler.session import Kind
+from antiphon.server.tasks import within
 
 CALLERS = 6
 SESSIONS = 8  # few enough that those kept for a resume now and then fill the server
@@ -216,7 +217,7 @@ class _Soak:
 
     async def _call(self, way: str) -> None:
         if way in self._others:
-            return await asyncio.wait_for(self._others[way](self._server.url, self._kind), PATIENCE_SECONDS)
+            return await within(PATIENCE_SECONDS, self._others[way](self._server.url, self._kind))
         async with self._dialled() as caller:
             await _WAYS[way](caller, self._dice)
         if way in _WHOLE and caller.audio_bytes != self._whole_bytes:

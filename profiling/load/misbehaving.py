@@ -153,7 +153,8 @@ async def _trickling_body(target: Target) -> None:
         while not reader.at_eof():
             writer.write(b" ")
             with suppress(TimeoutError):
-                await asyncio.wait_for(reader.read(), 2)
+                async with asyncio.timeout(2):
+                    await reader.read()
     await asyncio.sleep(10)
 
 

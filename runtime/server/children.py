@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn, Self
 
 from antiphon.server.channel import Channel
-from antiphon.server.tasks import fastest_loop
+from antiphon.server.tasks import fastest_loop, within
 
 EXIT_SECONDS = 10
 
@@ -44,7 +44,7 @@ class Child(NamedTuple):
     async def stop(self) -> None:
         self.channel.close()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.process.wait(), EXIT_SECONDS)
+            await within(EXIT_SECONDS, self.process.wait())
         self.kill()
 
 

@@ -19,7 +19,7 @@ from antiphon.server.engine.client import FAREWELL_SECONDS, LAST_WORDS_SECONDS
 from antiphon.server.engine.interface import EngineControl, Loaded
 from antiphon.server.metrics import summed
 from antiphon.server.peers import Folder
-from antiphon.server.tasks import until_first
+from antiphon.server.tasks import until_first, within
 from antiphon.server.worker_interface import SupervisorRequests, WorkerControl, WorkerStart
 
 Result = TypeVar("Result")
@@ -168,5 +168,5 @@ def _control(worker: Child) -> WorkerControl:
 
 async def _each(requests: Iterable[Awaitable[Result]], seconds: float = ANSWER_SECONDS) -> list[Result]:
     """The results of the requests whose processes answered in time."""
-    results = await asyncio.gather(*(asyncio.wait_for(each, seconds) for each in requests), return_exceptions=True)
+    results = await asyncio.gather(*(within(seconds, each) for each in requests), return_exceptions=True)
     return [result for result in results if not isinstance(result, BaseException)]

@@ -33,6 +33,12 @@ async def until_first(*works: Awaitable[object]) -> None:
         del task, works
 
 
+async def within(seconds: float | None, work: Awaitable[Result]) -> Result:
+    """Raises TimeoutError if `work` takes longer. Unlike Python 3.11's `asyncio.wait_for`, it never loses a cancel."""
+    async with asyncio.timeout(seconds):
+        return await work
+
+
 async def in_thread(threads: Executor | None, work: Callable[..., Result], *arguments: Any) -> Result:
     """Runs `work` on a thread. Unlike `asyncio.to_thread`, an error leaves no cycle that holds the arguments."""
 

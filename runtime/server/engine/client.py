@@ -17,6 +17,7 @@ from antiphon.server.engine.interface import FromEngine, ModelInfo
 from antiphon.server.engine.remote_session import RemoteSession
 from antiphon.server.errors import Unavailable, code_of
 from antiphon.server.metrics import Metrics
+from antiphon.server.tasks import within
 
 LAST_WORDS_SECONDS = 10  # for an answer to finish, once the drain has given its session the sentinel
 FAREWELL_SECONDS = 2  # for clients to be told why their sessions have ended
@@ -135,7 +136,7 @@ class EngineClient(FromEngine):
 
     async def _until_empty(self, seconds: float) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._empty.wait(), seconds)
+            await within(seconds, self._empty.wait())
 
     async def _fail_with_the_engine(self) -> None:
         await self._channel.lost.wait()

@@ -15,7 +15,7 @@ from typing import Any
 from antiphon.scheduler.errors import AntiphonError, InvalidInput, ModelError, Unsupported
 from antiphon.server.config import Config
 from antiphon.server.replicas.confinement import without_api_server
-from antiphon.server.tasks import until_first
+from antiphon.server.tasks import until_first, within
 from antiphon.server.transport.listening import listen, url_of
 
 OBJECT_STORE_BYTES = 2**28  # by default a third of all memory, and only metrics pass through it
@@ -139,7 +139,7 @@ async def _result(reference: Any) -> Any:
 async def _all(references: Iterable[Any], seconds: float | None = None) -> None:
     """Waits for actors' methods, whatever becomes of them."""
     with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*map(_result, references), return_exceptions=True), seconds)
+        await within(seconds, asyncio.gather(*map(_result, references), return_exceptions=True))
 
 
 def _resources(config: Config) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from antiphon.scheduler.errors import AntiphonError
 from antiphon.server.config import BURST_SECONDS
 from antiphon.server.context import Worker
 from antiphon.server.errors import Idle, TooFast, code_of, forget_frames, shape_of
+from antiphon.server.tasks import within
 from antiphon.server.transport.json_fields import (
     NAME_CHARACTERS,
     QUICK_BYTES,
@@ -125,8 +126,7 @@ class Socket:
         """Waits until the client has read enough. Raises Gone."""
         if not self.wire.writable.is_set():
             try:
-                async with asyncio.timeout(self._limits.idle_seconds):
-                    await self.wire.writable.wait()
+                await within(self._limits.idle_seconds, self.wire.writable.wait())
             except TimeoutError:
                 raise Gone from None
             self._working_since = None  # a slow reader costs no work

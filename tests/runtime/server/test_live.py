@@ -1,7 +1,9 @@
 """OpenAI's Live protocol. Every event is validated against the `openai` SDK's types."""
 
+import asyncio
 import base64
 import json
+from unittest.mock import AsyncMock, MagicMock
 
 import numpy as np
 import pytest
@@ -13,7 +15,9 @@ from serving import serving, tiny
 
 from antiphon.profiling.load import capacity
 from antiphon.profiling.load.remote_dialer import Remote
-from antiphon.server.protocols.captions import Captions
+from antiphon.scheduler.events import Text
+from antiphon.server.protocols.live.server_events import TurnOutput
+from antiphon.server.protocols.pcm import OPENAI
 
 AT_16K = {"format": {"type": "audio/pcm", "rate": 16_000}}
 CLOCK = {"type": "function", "name": "clock", "parameters": {"type": "object", "properties": {}}}
@@ -200,11 +204,19 @@ def test_the_capacity_benchmark_speaks_it(which, request, llm):
     assert server.metrics()["antiphon_sessions_opened_total:live"] == before + 2
 
 
-def test_captions_give_each_word_once_when_it_has_been_said():
-    captions = Captions()
-    captions.add("One two three.", 0)
-    captions.add(" Four five.", 1.4)
-    assert captions.until(0.75) == "One two"
-    assert [captions.take(seconds) for seconds in (0.2, 0.3, 1.39, 1.4)] == ["", "One", " two", " three."]
-    captions.end = 2.5
-    assert [captions.take(seconds) for seconds in (1.9, 2.5, 9)] == [" Four", " five.", ""]
+@pytest.mark.parametrize("turns_of_the_loop", range(8))
+def test_output_stops_though_the_close_comes_just_after_an_event(turns_of_the_loop):
+    async def close():
+        events, session = asyncio.Queue(), MagicMock(response=0)
+        session.__aiter__ = lambda _: AsyncMock(__anext__=lambda _: events.get())
+        output = TurnOutput(MagicMock(flush=AsyncMock()), session, MagicMock(format=OPENAI))
+        running = asyncio.create_task(output.run())
+        await asyncio.sleep(0.005)
+        events.put_nowait(Text("Hello."))
+        for _ in range(turns_of_the_loop):
+            await asyncio.sleep(0)
+        running.cancel()
+        await asyncio.wait([running], timeout=5)
+        assert running.cancelled()
+
+    asyncio.run(close())

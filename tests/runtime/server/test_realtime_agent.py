@@ -148,16 +148,18 @@ def test_the_agents_sdks_voice_has_its_text_read_and_not_answered(server, llm):
 
 def test_an_item_that_is_retrieved_after_a_truncate_has_only_the_words_that_were_heard(server, llm):
     llm.reply = lambda body: "One is first. Two is next. Three is last."
-    with calling(server) as caller:
-        events = caller.ask("Count.")
+    with calling(server, seed=0) as caller:
+        events, kept, prompted = caller.ask("Count."), [], []
         item_id, milliseconds = events.response["output"][0]["id"], len(events.audio) // 48
-        caller.send("conversation.item.truncate", item_id=item_id, audio_end_ms=milliseconds // 2)
-        caller.send("conversation.item.retrieve", item_id=item_id)
-        kept = caller.until("conversation.item.retrieved")[-1]["item"]["content"][0]["transcript"]
-        caller.ask("Go on.")
-    assert kept.startswith("One is")
-    assert "Three" not in kept
-    assert llm.chat[1] == ("assistant", kept)
+        for end in np.linspace(0.7 * milliseconds, 0.3 * milliseconds, 50, dtype=int).tolist():
+            caller.send("conversation.item.truncate", item_id=item_id, audio_end_ms=end)
+            caller.send("conversation.item.retrieve", item_id=item_id)
+            kept.append(caller.until("conversation.item.retrieved")[-1]["item"]["content"][0]["transcript"])
+            caller.ask("Go on.", output_modalities=["text"])
+            prompted.append(llm.chat[1][1])
+    assert kept == prompted
+    assert len(set(kept)) > 2
+    assert all(text.startswith("One") and "last" not in text for text in kept)
 
 
 def test_max_output_tokens_caps_the_session_or_one_response(server, llm):

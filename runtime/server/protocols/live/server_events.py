@@ -6,21 +6,21 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 import numpy as np
 
+from antiphon.model_defs.text.captions import Captions
 from antiphon.scheduler.errors import AntiphonError
 from antiphon.scheduler.events import Audio, Event, Heard, Reason, ResponseEnd, SpeechBoundary, Text, ToolCall
 from antiphon.server.engine.interface import Refused
 from antiphon.server.engine.remote_session import RemoteSession
 from antiphon.server.errors import Unavailable, code_of, forget_frames, openai_error
-from antiphon.server.protocols.captions import Captions
 from antiphon.server.protocols.live.settings import LiveSettings
 from antiphon.server.protocols.outbox import AudioHead, Outbox, new_id
 from antiphon.server.protocols.pcm import Encoder
-from antiphon.server.tasks import until_first
+from antiphon.server.tasks import until_first, within
 
 CHUNK_SECONDS = 0.08
 TURN_LEAD_SECONDS = 0.16  # how far ahead of playback a reply is sent. After a barge-in, this much is still heard
@@ -178,7 +178,7 @@ class TurnOutput(LiveOutput):
             case Text():
                 first = not self._is_open(self.session.response)
                 reply = self._reply()
-                reply.captions.add(" " * (first and self._has_spoken) + event.text, reply.seconds)
+                reply.captions.add(replace(event, text=" " * (first and self._has_spoken) + event.text), reply.seconds)
                 self._has_spoken = True
             case SpeechBoundary(speaking=True):
                 self._interrupt()
@@ -218,9 +218,7 @@ class TurnOutput(LiveOutput):
             if (early := self._played_at - time.monotonic() - (TURN_LEAD_SECONDS if speaking else 0)) > 0:
                 self._arrived.clear()
                 with suppress(TimeoutError):
-                    # Python 3.11's wait_for loses a cancel that comes just as the event is set.
-                    async with asyncio.timeout(max(early, 0.002)):
-                        await self._arrived.wait()
+                    await within(max(early, 0.002), self._arrived.wait())
                 continue
             if reply and speaking:
                 self._send_chunk(reply)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from antiphon.api.checks import check_text
-from antiphon.model_defs.base.notes import AddItem, TurnDetection
+from antiphon.model_defs.base.notes import EAGERNESS, AddItem, TurnDetection
 from antiphon.scheduler.errors import InvalidInput
 from antiphon.server.engine.interface import ModelInfo
 from antiphon.server.protocols.outbox import Json
@@ -14,7 +14,6 @@ from antiphon.server.protocols.voices import voice_field
 from antiphon.server.transport.json_fields import JsonFields
 
 MOST_MESSAGES = 128
-_PAUSE_SECONDS = {"low": 1.5, "medium": 0.7, "high": 0.4}  # that end a turn, by `speech_eagerness`
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class LiveSettings:
         if history and AddItem not in model.notes:  # it can only read them as part of its prompt
             earlier = "\n".join(f"{role}: {text}" for role, text in history)
             instructions, history = f"{instructions or default_instructions or ''}\n\n{earlier}".strip(), ()
-        pause = _PAUSE_SECONDS[session.choice("speech_eagerness", _PAUSE_SECONDS) or "medium"]
+        pause = EAGERNESS[session.choice("speech_eagerness", EAGERNESS) or "medium"]
         return cls(
             model,
             read_format(OPENAI, audio, audio, "format"),

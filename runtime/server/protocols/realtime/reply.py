@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 from antiphon.model_defs.base.notes import call_key, reply_key
-from antiphon.scheduler.events import Audio, Reason, ResponseEnd, ToolCall, TurnReport
+from antiphon.model_defs.text.captions import Captions
+from antiphon.scheduler.events import Audio, Reason, ResponseEnd, Text, ToolCall, TurnReport
 from antiphon.server.errors import openai_error
-from antiphon.server.protocols.captions import Captions
 from antiphon.server.protocols.outbox import AudioHead, Json, Outbox, new_id
 from antiphon.server.protocols.pcm import Encoder, Format
 from antiphon.server.protocols.realtime.items import Items, new_item
@@ -52,11 +52,11 @@ class Reply:
             self._begin()
         self._deltas(self._encoder.encode(audio))
 
-    def write(self, text: str) -> None:
+    def write(self, text: Text) -> None:
         self._begin()
-        self._text = (self._text + text)[-KEPT_CHARACTERS:]
+        self._text = (self._text + text.text)[-KEPT_CHARACTERS:]
         self._captions.add(text, self.seconds)
-        self._emit("output_audio_transcript.delta" if self._aloud else "output_text.delta", delta=text)
+        self._emit("output_audio_transcript.delta" if self._aloud else "output_text.delta", delta=text.text)
 
     def call(self, call: ToolCall) -> None:
         """Emits a tool call. Clients run their tools at `response.done`."""
@@ -77,7 +77,7 @@ class Reply:
     def cut(self, seconds: float) -> None:
         """Takes the words that were not heard out of its item."""
         if self._aloud:
-            self._text = self._captions.until(seconds)[-KEPT_CHARACTERS:]
+            self._text = self._captions.until(seconds).rstrip()[-KEPT_CHARACTERS:]
             for item in self._output:
                 if item.get("content"):
                     item["content"] = [self._part("output_")]

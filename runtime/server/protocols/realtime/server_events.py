@@ -61,7 +61,7 @@ class ServerEvents:
             case Audio():
                 self._open_reply().say(event)
             case Text():
-                self._open_reply().write(event.text)
+                self._open_reply().write(event)
             case ToolCall():
                 self._open_reply().call(event)
                 if self.settings.model.kind is Kind.FRAME:  # its response has no end of its own
@@ -110,7 +110,7 @@ class ServerEvents:
     def cut(self, reply: Reply, seconds: float) -> None:
         """Has the model and the reply's item keep only what was played."""
         if seconds < reply.seconds - 1e-3 or reply is self.reply:
-            self.session.truncate(reply.number, seconds)
+            self.session.truncate(reply.number, seconds := min(seconds, reply.seconds))
             reply.cut(seconds)
 
     def commit_item(self, item_id: str, transcribed: bool) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from antiphon.model_defs.base.notes import TurnDetection, Watch
+from antiphon.model_defs.base.notes import EAGERNESS, TurnDetection, Watch
 from antiphon.scheduler.errors import InvalidInput, Unsupported
 from antiphon.scheduler.events import Samples
 from antiphon.scheduler.session import Kind
@@ -13,7 +13,6 @@ from antiphon.server.protocols.tools import read_tool_choice, read_tools
 from antiphon.server.protocols.voices import inline_voice, voice_field
 from antiphon.server.transport.json_fields import JsonFields
 
-_EAGERNESS = {"low": 1.5, "auto": 0.7, "medium": 0.7, "high": 0.4}  # the pause that ends a turn, in seconds
 _PREFIX_MS = 512  # what a model with turn detection keeps from before the speech
 
 
@@ -163,7 +162,7 @@ class RealtimeSettings:
             return {"type": "semantic_vad", "eagerness": "auto", "create_response": True, "interrupt_response": stops}
         answers = {"create_response": self.detection.respond, "interrupt_response": self.detection.interrupt}
         if self.detection.semantic and self.model.judges_turns and not self.idle_seconds:
-            eagerness = next(name for name, pause in _EAGERNESS.items() if pause == self.detection.silence_seconds)
+            eagerness = next(name for name, pause in EAGERNESS.items() if pause == self.detection.silence_seconds)
             return {"type": "semantic_vad", "eagerness": eagerness, **answers}
         return {
             "type": "server_vad",
@@ -196,7 +195,7 @@ def _detection(holder: JsonFields) -> TurnDetection:
     threshold, pause_ms = given.number("threshold", most=1), given.number("silence_duration_ms", most=10_000)
     return TurnDetection(
         threshold=TurnDetection.threshold if threshold is None else threshold,
-        silence_seconds=_EAGERNESS[given.choice("eagerness", _EAGERNESS) or "auto"]
+        silence_seconds=EAGERNESS[given.choice("eagerness", EAGERNESS) or "auto"]
         if pause_ms is None
         else pause_ms / 1000,
         respond=given.flag("create_response") is not False,
