@@ -33,7 +33,7 @@ class FrameSession(ABC):
         """Whether the model is in the middle of an answer, so that a live caller who stalls is given silence."""
         return False
 
-    def take_reply(self, reply: ToolResult) -> None:
+    async def take_reply(self, reply: ToolResult) -> None:
         """Receives a tool's result, after the audio that the client sent before it. A model with tools overrides it."""
         raise AssertionError("a model without tools is sent no replies")
 
@@ -48,7 +48,7 @@ class FrameSession(ABC):
     async def _follow(self, request: Request) -> None:
         while (piece := await self._receive(request)) is not None:
             if isinstance(piece, ToolResult):
-                self.take_reply(piece)
+                await self.take_reply(piece)
                 continue
             assert isinstance(piece, np.ndarray)
             self._partial = np.concatenate([self._partial, piece]) if len(self._partial) else piece

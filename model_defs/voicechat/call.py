@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from antiphon.model_defs.base.frame_session import FrameSession
 from antiphon.model_defs.base.prefill import Prefill
-from antiphon.model_defs.text.tokenizer import stream_decoder
+from antiphon.model_defs.text.tokenizer import beside_the_engine, encode, stream_decoder
 from antiphon.model_defs.voicechat.talker import PROMPT_ROWS
 from antiphon.model_defs.voicechat.thinker import FREE
 from antiphon.model_defs.voicechat.tick import Tick
@@ -123,7 +123,7 @@ class Call(FrameSession):
         elif span is not None:
             self._span = [*span, token] if len(span) < MOST_CALL_TOKENS else None
 
-    def take_reply(self, reply: ToolResult) -> None:
+    async def take_reply(self, reply: ToolResult) -> None:
         assert self._tools
         text = self._tools.reply(reply.call_id, json.loads(reply.json))
-        self._forced += self._parts.plain.encode(text, add_special_tokens=False).ids
+        self._forced += await beside_the_engine(self._s, len(text), lambda: encode(self._parts.plain, text).ids)

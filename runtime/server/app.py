@@ -2,13 +2,11 @@
 
 import time
 from pathlib import Path
-from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Mount, Route, WebSocketRoute
@@ -50,13 +48,11 @@ def make_app(worker: Worker, guarded: bool = True) -> Starlette:
         WebSocketRoute("/v1/duplex", realtime.converse),
         WebSocketRoute("/api/chat", moshi.converse),
     ]
-    cross_origin: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Location"]}
-    middleware = [
-        Middleware(CORSMiddleware, allow_origins=worker.config.origins, **cross_origin),
-        Middleware(Guards, worker, ("/", "/health", "/metrics"), for_secrets=("/v1/realtime", "/v1/realtime/calls")),
-    ]
+    guards = Middleware(
+        Guards, worker, ("/", "/health", "/metrics"), for_secrets=("/v1/realtime", "/v1/realtime/calls")
+    )
     failures = dict.fromkeys((AntiphonError, HTTPException, ClientDisconnect), _failure)
-    app = Starlette(routes=routes, middleware=middleware if guarded else [], exception_handlers=failures)
+    app = Starlette(routes=routes, middleware=[guards] if guarded else [], exception_handlers=failures)
     app.state.worker = worker
     return app
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -49,6 +50,9 @@ class Guards:
     def __init__(self, app: ASGIApp, worker: Worker, public: tuple[str, ...], for_secrets: tuple[str, ...]) -> None:
         self._app, self._worker, self._public, self._for_secrets = app, worker, public, for_secrets
         self._config, self._public_free_at = worker.config, 0.0
+        self._cross_origin = CORSMiddleware(
+            self._admit, self._config.origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["Location"]
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit: Visit = scope["state"]["visit"]
@@ -63,21 +67,30 @@ class Guards:
                 raise ConnectionResetError("the client has stopped reading") from None
 
         visit.unadmitted_requests += 1
-        with suppress(ConnectionResetError), ExitStack() as stack:
+        with suppress(ConnectionResetError):
+            if scope.get("method") == "OPTIONS" or self._is_public(scope):  # a preflight is answered with no key
+                visit.doorway.renew(visit)
+                await asyncio.sleep(self._public_wait() if visit.unadmitted_requests > UNPACED_REQUESTS else 0)
+            await self._cross_origin(scope, receive, send_in_time)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit: Visit = scope["state"]["visit"]
+        with ExitStack() as stack:
             try:
                 self._check_front(scope)
-                if scope["type"] == "http" and (scope["path"] in self._public or scope["path"].startswith("/page/")):
-                    visit.doorway.renew(visit)
+                if self._is_public(scope):
                     stack.callback(visit.doorway.renew, visit)
-                    await asyncio.sleep(self._public_wait() if visit.unadmitted_requests > UNPACED_REQUESTS else 0)
                 else:
                     self._check_origin(connection := HTTPConnection(scope))
                     self._check_key(connection)
                     stack.enter_context(visit.doorway.admitting(visit))
             except AntiphonError as error:
-                await error_response(self._worker, error)(scope, receive, send_in_time)
+                await error_response(self._worker, error)(scope, receive, send)
                 return
-            await self._app(scope, receive, send_in_time)
+            await self._app(scope, receive, send)
+
+    def _is_public(self, scope: Scope) -> bool:
+        return scope["type"] == "http" and (scope["path"] in self._public or scope["path"].startswith("/page/"))
 
     def _public_wait(self) -> float:
         now = time.monotonic()

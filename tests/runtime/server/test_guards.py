@@ -6,6 +6,7 @@ import random
 import socket
 from contextlib import ExitStack
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import httpx
 import psutil
@@ -20,6 +21,7 @@ from antiphon.scheduler.errors import InvalidInput
 from antiphon.server.app import make_app
 from antiphon.server.config import Config, ServerLimits
 from antiphon.server.protocols.realtime.duplex import DuplexClientEvents
+from antiphon.server.transport.guards import MOST_WITHOUT_KEY
 from antiphon.server.transport.json_fields import parse
 
 KEY = "s3cret-key"
@@ -85,6 +87,14 @@ def test_only_its_own_and_allowed_origins_may_call(server, keyed):
     assert server.http.post("/v1/audio/speech", json={"input": "Hi"}, headers=rebound).status_code == 403
     asked = keyed.http.options("/v1/models", headers={"Origin": FRIEND, "Access-Control-Request-Method": "GET"})
     assert asked.headers["access-control-allow-origin"] == FRIEND
+
+
+@pytest.mark.parametrize("line", ["GET /health", "GET /v1/models", "OPTIONS /v1/models"])
+def test_a_connection_is_closed_after_so_many_requests_without_the_key(keyed, line):
+    request = f"{line} HTTP/1.1\r\nHost: any\r\nOrigin: {FRIEND}\r\nAccess-Control-Request-Method: GET\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", urlsplit(keyed.url).port), timeout=30) as connection:
+        connection.sendall(request.encode() * (MOST_WITHOUT_KEY + 10))
+        assert connection.makefile("rb").read().count(b"HTTP/1.1 ") == MOST_WITHOUT_KEY
 
 
 def test_size_and_rate_are_refused_in_the_protocols_shape(keyed):
