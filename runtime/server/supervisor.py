@@ -29,6 +29,7 @@ MOST_DEFAULT_WORKERS = 8
 PULSE_SECONDS = 0.5
 SLOW_STEPS = 4  # the engine has hung only after this many times the slowest step of its warm-up
 WORKER_HANG_SECONDS = 20
+RESTART_SECONDS = 1.0  # before a worker's second and later replacements, in case none of them can start
 ANSWER_SECONDS = 3.0  # a process that takes longer is left out
 MEASURE_REST_SECONDS = 0.03  # /metrics needs no key, so it must not keep the other processes busy
 
@@ -117,14 +118,23 @@ class Supervisor(SupervisorRequests):
         await _control(worker).attach(self._loaded.model, self._count)
 
     async def _keep_worker(self, index: int) -> None:
+        replaced = False
         while True:
             worker = self._workers[index]
-            await until_first(worker.process.wait(), _until_hung(_control(worker).pulse, WORKER_HANG_SECONDS))
+            hung = _until_hung(_control(worker).pulse, WORKER_HANG_SECONDS)
+            await until_first(self._until_exit(worker, replaced), hung)
             worker.kill()
             await worker.process.wait()
             log.warning("a worker has died or hung, and its calls with it: starting another")
+            await asyncio.sleep(RESTART_SECONDS * replaced)
             await self._start_worker(index)
-            await self._attach(self._workers[index])
+            replaced = True
+
+    async def _until_exit(self, worker: Child, attach: bool) -> None:
+        with suppress(ModelError):  # it has died as it started
+            if attach:
+                await self._attach(worker)
+            await worker.process.wait()
 
     async def _watch_engine(self) -> None:
         assert self._loaded

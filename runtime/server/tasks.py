@@ -10,7 +10,7 @@ from antiphon.server.errors import forget_frames
 
 Result = TypeVar("Result")
 
-# For whole files, so that they never take the threads on which calls encode their audio and decode their pictures.
+# For large messages, so that they never take the threads on which calls encode their audio and decode their pictures.
 BULK_THREADS = ThreadPoolExecutor(2, "antiphon-bulk")
 
 

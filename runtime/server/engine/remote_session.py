@@ -1,12 +1,13 @@
 """A session as the protocols see it, from a worker's process."""
 
+import asyncio
 import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,7 +84,7 @@ class RemoteSession:
         self._control: SessionCommands = stub(partial(self._engine.command, key))  # what is never replayed
         self._intake = Intake(model.input_rate)
         self._events: deque[Event] = deque()
-        self._arrived = Signal()
+        self._arrived, self._aborted = Signal(), asyncio.Event()
         self._play: Callable[[Audio], bool] | None = None
         self._owed = 0  # credit
         self._cancels = 0
@@ -218,7 +219,14 @@ class RemoteSession:
     def abort(self, error: AntiphonError) -> None:
         """Ends the session with an error, after the events that have already arrived."""
         self.deliver(Done(Reason.ERROR, error))
+        self._aborted_by = error
+        self._aborted.set()
         self.close()
+
+    async def raise_once_aborted(self) -> NoReturn:
+        """For protocols that play audio out at its own pace, and so may reach the `Done` too late to report it."""
+        await self._aborted.wait()
+        raise type(self._aborted_by)(*self._aborted_by.args)
 
     def close(self) -> None:
         self._engine.close(self.key)

@@ -3,6 +3,7 @@
 import html
 import zlib
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from antiphon.server.context import Worker
 from antiphon.server.engine.interface import Refused
 from antiphon.server.engine.remote_session import RemoteSession
 from antiphon.server.errors import Unavailable
-from antiphon.server.tasks import BULK_THREADS, in_thread
+from antiphon.server.tasks import in_thread
 from antiphon.server.transport.bodies import read_form, text_fields
 from antiphon.server.transport.json_fields import as_json
 from antiphon.server.transport.responses import Streamed
@@ -27,6 +28,9 @@ from antiphon.server.transport.responses import Streamed
 PIECE_SECONDS = 4  # sent to the engine at a time, so that no live frame waits long behind one
 _FORMATS = {"json": "application/json", "verbose_json": "application/json", "text": "text/plain; charset=utf-8"}
 _FORMATS |= {"srt": "text/plain; charset=utf-8", "vtt": "text/vtt; charset=utf-8"}
+
+# Minutes of audio take seconds to decode, so they have a queue that no live call waits in.
+_DECODER = ThreadPoolExecutor(1, "antiphon-transcribe")
 
 
 class _Segment(NamedTuple):
@@ -73,7 +77,7 @@ class _Transcription(Streamed):
 
     async def _send_file(self, session: RemoteSession) -> float:
         model, file, self._file = self.worker.engine.dictation, self._file, b""
-        samples = await in_thread(BULK_THREADS, _decode, file, model.input_rate, model.limits.input_seconds)
+        samples = await in_thread(_DECODER, _decode, file, model.input_rate, model.limits.input_seconds)
         self.account.set(samples.nbytes)
         for start in range(0, len(samples), size := PIECE_SECONDS * model.input_rate):
             await session.send_audio(samples[start : start + size], model.input_rate)

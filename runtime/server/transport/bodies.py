@@ -50,6 +50,14 @@ class _Upload:
             raise type(self._refusal)(*self._refusal.args)
         return self._body
 
+    async def read_parts(self, request: Request, boundary: bytes) -> dict[str, list[bytes]]:
+        body = await self.read(request)
+        self._account.set(len(body))  # while it waits for a thread
+        try:
+            return await in_thread(BULK_THREADS, _parts, body, boundary)
+        finally:
+            self._account.set(0)
+
     def _give_way(self, error: AntiphonError) -> None:
         self._refusal, self._body = error, bytearray()
         with suppress(RuntimeError):  # it has just run out
@@ -72,7 +80,7 @@ async def read_form(request: Request) -> dict[str, list[bytes]]:
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
         raise InvalidInput("the body must be multipart/form-data")
-    return await in_thread(BULK_THREADS, _parts, await read_body(request), options[b"boundary"])
+    return await _Upload(request.app.state.worker).read_parts(request, options[b"boundary"])
 
 
 def text_fields(form: dict[str, list[bytes]], *names: str) -> JsonFields:

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+from types import SimpleNamespace
 from unittest.mock import AsyncMock, MagicMock
 
 import numpy as np
@@ -15,8 +16,8 @@ from serving import serving, tiny
 
 from antiphon.profiling.load import capacity
 from antiphon.profiling.load.remote_dialer import Remote
-from antiphon.scheduler.events import Text
-from antiphon.server.protocols.live.server_events import TurnOutput
+from antiphon.scheduler.events import Audio, Text
+from antiphon.server.protocols.live import server_events
 from antiphon.server.protocols.pcm import OPENAI
 
 AT_16K = {"format": {"type": "audio/pcm", "rate": 16_000}}
@@ -44,7 +45,7 @@ def agent(running):
 
 @pytest.fixture(scope="module")
 def mimi():
-    with tiny("mimi", "--limit=idle_seconds=3", "--limit=sessions=4") as server:
+    with tiny("mimi", "--limit=sessions=4") as server:
         yield server
 
 
@@ -78,8 +79,12 @@ def test_a_frame_model_gives_what_it_gives_over_realtime_and_then_closes_with_it
     assert closed["session"]["id"] == caller.events[0]["session"]["id"]
 
 
-def test_a_muted_or_stalled_caller_is_silence_to_the_model_until_the_session_expires(mimi):
-    with live_session(mimi) as quiet, live_session(mimi) as muted:
+def test_a_muted_or_stalled_caller_is_silence_to_the_model_until_the_session_expires():
+    with (
+        tiny("mimi", "--limit=idle_seconds=3", "--limit=sessions=2") as mimi,
+        live_session(mimi) as quiet,
+        live_session(mimi) as muted,
+    ):
         muted.send("session.input_audio.mute", event_id="m")
         assert muted.until("session.input_audio.muted")[-1]["client_event_id"] == "m"
         muted.append(sound(1))
@@ -179,6 +184,34 @@ def test_a_bad_start_closes_the_socket(agent, kind, session, cause):
     assert cause in error["error"]["message"]
 
 
+def test_a_refused_append_does_not_hold_back_the_silence_that_ends_a_turn(agent, llm):
+    with live_session(agent, audio={"format": {"type": "audio/pcmu"}}) as caller:
+        caller.send("session.input_audio.append", audio=base64.b64encode(bytes(601 * 8000)).decode())
+        assert caller.error()["code"] == "queue_full"
+        caller.send("session.input_audio.append", audio=base64.b64encode(np.random.default_rng(0).bytes(8000)).decode())
+        assert len(until_said(caller, "Very well.").audio) < 60 * 8000
+
+
+def test_a_drain_that_cuts_a_reply_says_so(llm):
+    llm.reply = lambda body: " ".join(f"Number {n} is next." for n in range(60))
+    flags = "--weights", f"ear=tiny,voice=tiny,thinker={llm.url}", "--limit=drain_seconds=0.1"
+    with serving("--device=cpu", *flags) as server, live_session(server) as caller:
+        caller.send("session.commentary.append", content="Count.")
+        until_said(caller, "Number 1")
+        server.process.terminate()
+        assert (caller.rest()[-1]["error"]["code"], caller.websocket.close_code) == ("unavailable", 1013)
+
+
+@pytest.mark.parametrize(("stalled", "level", "sent"), [(0, 0, 20), (0.8, 0, 10), (0.8, 0.1, 20), (60, 0, 3)])
+def test_after_a_stall_only_silent_frames_are_skipped_to_catch_up(stalled, level, sent, monkeypatch):
+    monkeypatch.setattr(server_events, "time", SimpleNamespace(monotonic=lambda: 0.0))
+    output = server_events.FrameOutput(MagicMock(), MagicMock(), MagicMock(format=OPENAI))
+    output.stalled_seconds = stalled
+    for _ in range(20):
+        output._say(Audio(np.full(1920, level, np.float32), 24_000))
+    assert output.outbox.emit_audio.call_count == sent
+
+
 def test_minicpm_speaks_its_commentary():
     with scripted("minicpm-o") as server, live_session(server) as caller:
         caller.send("session.commentary.append", content="Good day.")
@@ -209,7 +242,7 @@ def test_output_stops_though_the_close_comes_just_after_an_event(turns_of_the_lo
     async def close():
         events, session = asyncio.Queue(), MagicMock(response=0)
         session.__aiter__ = lambda _: AsyncMock(__anext__=lambda _: events.get())
-        output = TurnOutput(MagicMock(flush=AsyncMock()), session, MagicMock(format=OPENAI))
+        output = server_events.TurnOutput(MagicMock(flush=AsyncMock()), session, MagicMock(format=OPENAI))
         running = asyncio.create_task(output.run())
         await asyncio.sleep(0.005)
         events.put_nowait(Text("Hello."))

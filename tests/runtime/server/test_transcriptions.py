@@ -1,9 +1,12 @@
 """Transcripts of recordings and of live audio. Tiny weights hear any sound as speech; test_stock_clients has words."""
 
+import asyncio
 import io
 import json
 import re
+import threading
 from contextlib import contextmanager
+from unittest.mock import AsyncMock, MagicMock
 
 import numpy as np
 import pytest
@@ -12,6 +15,10 @@ from calling import dial
 from harness import silence, sound
 from openai.types import audio
 from serving import tiny
+
+from antiphon.scheduler.limits import Limits
+from antiphon.server.protocols import transcriptions
+from antiphon.server.tasks import BULK_THREADS, within
 
 ROUTE = "/v1/audio/transcriptions"
 COMPLETED = "conversation.item.input_audio_transcription.completed"
@@ -128,3 +135,15 @@ def test_a_model_with_no_recogniser_says_what_to_serve():
         assert "no speech recogniser" in transcribe(server).json()["error"]["message"]
         with dial(server, "/v1/realtime?intent=transcription") as caller:
             assert caller.error()["code"] == "unsupported"
+
+
+def test_a_file_is_not_decoded_on_the_threads_that_live_calls_need():
+    worker, session, free = MagicMock(), MagicMock(send_audio=AsyncMock()), threading.Event()
+    worker.engine.dictation.configure_mock(input_rate=16_000, limits=Limits())
+    for _ in range(BULK_THREADS._max_workers):
+        BULK_THREADS.submit(free.wait)
+    try:
+        request = transcriptions._Transcription(worker, file_of(sound(1)), None, "json", streams=False)
+        assert asyncio.run(within(30, request._send_file(session))) == pytest.approx(1)
+    finally:
+        free.set()

@@ -21,9 +21,7 @@ from antiphon.server import worker as worker_process
 
 @pytest.fixture(scope="module")
 def server():
-    with tiny(
-        "mimi", "--workers=2", "--limit=sessions=6", "--limit=connections=8", "--limit=drain_seconds=60"
-    ) as server:
+    with tiny("mimi", "--workers=2", "--limit=sessions=6", "--limit=connections=8") as server:
         yield server
 
 
@@ -53,11 +51,12 @@ def on_each_worker(server, stack, call=calling):
 
 
 def test_limits_and_metrics_count_over_all_workers(server):
+    opened = server.metrics().get("antiphon_sessions_opened_total:realtime", 0)
     with ExitStack() as stack:
         callers = [*on_each_worker(server, stack), *(stack.enter_context(calling(server)) for _ in range(4))]
         assert all(map(echoes, callers))
         metrics = server.metrics()
-        assert (metrics["antiphon_sessions"], metrics["antiphon_sessions_opened_total:realtime"]) == (6, 6)
+        assert (metrics["antiphon_sessions"], metrics["antiphon_sessions_opened_total:realtime"]) == (6, opened + 6)
         assert metrics["antiphon_first_audio_seconds_count"] >= 6
         for _ in range(2):
             stack.enter_context(dial(server, DUPLEX))
@@ -91,6 +90,8 @@ def test_a_worker_that_dies_takes_only_its_own_calls_and_is_replaced(server):
     with ExitStack() as stack:
         lost, kept = on_each_worker(server, stack)
         (victim := holder(server, lost)).kill()
+        wait_for(lambda: len(server.workers) == 2 and victim not in server.workers)
+        (victim := (set(server.workers) - {holder(server, kept)}).pop()).kill()  # as it starts
         lost.rest()
         assert echoes(kept)
         wait_for(lambda: len(server.workers) == 2 and victim not in server.workers)
@@ -105,8 +106,8 @@ def test_a_worker_that_dies_takes_only_its_own_calls_and_is_replaced(server):
             holder(server, kept).resume()
 
 
-def test_a_drain_waits_for_the_calls_of_every_worker(server):
-    with ExitStack() as stack:
+def test_a_drain_waits_for_the_calls_of_every_worker():
+    with tiny("mimi", "--workers=2", "--limit=sessions=2", "--limit=drain_seconds=60") as server, ExitStack() as stack:
         first, last = on_each_worker(server, stack)
         for process in (*server.workers, server.engine):  # as a service manager signals the whole group
             process.send_signal(signal.SIGTERM)
@@ -116,7 +117,8 @@ def test_a_drain_waits_for_the_calls_of_every_worker(server):
         wait_for(lambda: server.metrics()["antiphon_sessions"] == 1)
         assert {httpx.get(f"{server.url}/health", trust_env=False).json()["status"] for _ in range(4)} == {"draining"}
         assert echoes(last)
-    assert server.exit_status() == 0
+        stack.close()
+        assert server.exit_status() == 0
 
 
 @pytest.mark.parametrize(

@@ -100,8 +100,13 @@ class LiveClientEvents:
     async def _hear(self, event: JsonFields) -> None:
         data, form = event.required("audio", event.binary("audio")), self._settings.format
         if not self._muted:
-            self._count(data)
-            await self._session.send_audio(self._decoder.decode(data, form.encoding), form.rate)
+            heard_until = self._heard_until
+            self._count(data)  # first, so that no silence overtakes it
+            try:
+                await self._session.send_audio(self._decoder.decode(data, form.encoding), form.rate)
+            except AntiphonError:
+                self._heard_until = heard_until
+                raise
 
     def _hear_now(self, event: Append) -> bool:
         data, form = event.audio, self._settings.format
@@ -136,6 +141,8 @@ class LiveClientEvents:
             if (due := max(due, supplied_until)) > now:
                 await asyncio.sleep(min(due - now, STALL_SECONDS))
                 continue
+            if not self._muted:
+                self._out.stalled_seconds += CHUNK_SECONDS + STALL_SECONDS * (due > supplied_until)
             supplied_until = max(due, now - CHUNK_SECONDS) + CHUNK_SECONDS
             with suppress(Closed):
                 await self._session.send_audio(silence, rate)

@@ -28,7 +28,7 @@ async def converse(websocket: WebSocket) -> None:
             call = LiveClientEvents(out, settings)
             outbox.emit("session.started", session=call.report(), client_event_id=event_id)
             try:
-                await until_first(call.run(), out.run())
+                await until_first(call.run(), out.run(), session.raise_once_aborted())
                 reason = "close_requested"
             except Idle as error:
                 socket.worker.metrics.refusals.labels(code_of(error)).inc()

@@ -25,6 +25,7 @@ from antiphon.server.tasks import until_first, within
 CHUNK_SECONDS = 0.08
 TURN_LEAD_SECONDS = 0.16  # how far ahead of playback a reply is sent. After a barge-in, this much is still heard
 FRAME_LEAD_SECONDS = 0.4  # a frame model follows the client's own clock, unless that runs further ahead
+SILENT_PEAK = 0.01  # -40 dBFS
 QUEUED_SECONDS = 120  # of unsent audio, at which the session pauses
 
 _AUDIO = AudioHead("session.output_audio.delta")
@@ -40,6 +41,7 @@ class LiveOutput(ABC):
         self._input_ms: int | None = None  # where the client's audio begins on the timeline
         self._speech_ms: deque[int] = deque(maxlen=64)  # where each stretch of speech ended, until it is transcribed
         self._space = ""  # between the caller's transcripts
+        self.stalled_seconds = 0.0  # of the client's audio that did not come in time, and may still come
 
     @abstractmethod
     async def run(self) -> None:
@@ -129,8 +131,16 @@ class FrameOutput(LiveOutput):
         return ready
 
     def _say(self, audio: Audio) -> None:
+        if self._catches_up(audio):
+            self.stalled_seconds -= len(audio.samples) / audio.rate
+            return
         words, self._words = self._words, ""
         self._send(b"".join(self._encoder.encode(audio)), words)
+
+    def _catches_up(self, audio: Audio) -> bool:
+        """Whether to skip this silent frame. Audio that comes late would otherwise delay the rest of the call."""
+        behind = self.stalled_seconds > 1e-3 and self._played_at - time.monotonic() > 2 * CHUNK_SECONDS
+        return behind and not self._words and bool(np.abs(audio.samples).max(initial=0) < SILENT_PEAK)
 
 
 @dataclass(eq=False)

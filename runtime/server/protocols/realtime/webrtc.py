@@ -94,6 +94,9 @@ class _CallServerEvents(ServerEvents):
     outbox: _CallOutbox
 
     async def run(self) -> None:
+        await until_first(self._play_out(), self.session.raise_once_aborted())
+
+    async def _play_out(self) -> None:
         try:
             await super().run()
         except Unavailable:  # a drain lets the last words be played
