@@ -17,7 +17,7 @@ from serving import serving, tiny
 from antiphon.profiling.load import capacity
 from antiphon.profiling.load.remote_dialer import Remote
 from antiphon.scheduler.events import Audio, Text
-from antiphon.server.protocols.live import server_events
+from antiphon.server.protocols.live import client_events, server_events
 from antiphon.server.protocols.pcm import OPENAI
 
 AT_16K = {"format": {"type": "audio/pcm", "rate": 16_000}}
@@ -210,6 +210,16 @@ def test_after_a_stall_only_silent_frames_are_skipped_to_catch_up(stalled, level
     for _ in range(20):
         output._say(Audio(np.full(1920, level, np.float32), 24_000))
     assert output.outbox.emit_audio.call_count == sent
+
+
+def test_audio_that_came_late_does_not_hide_the_next_stall(monkeypatch):
+    clock = SimpleNamespace(now=1.0, time=lambda: 0)
+    clock.monotonic = lambda: clock.now
+    monkeypatch.setattr(client_events, "time", clock)
+    call = client_events.LiveClientEvents(MagicMock(), MagicMock(format=OPENAI, history=()))
+    for clock.now in [1.0, *[3.0] * 25]:
+        call._count(bytes(3840))
+    assert call._heard_until == pytest.approx(3.08)
 
 
 def test_minicpm_speaks_its_commentary():

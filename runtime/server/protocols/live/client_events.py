@@ -34,6 +34,7 @@ class LiveClientEvents:
         self._decoder, self._tags = Decoder(), count()
         self._closed = self._muted = False
         self._heard_until: float | None = None  # when the client's audio so far would have been said
+        self._microphone_at: float | None = None  # the same, had none of it come late
         self._session.note(Watch(settings.detection))
         for role, text in settings.history:
             self._add_message(role, text)
@@ -100,12 +101,12 @@ class LiveClientEvents:
     async def _hear(self, event: JsonFields) -> None:
         data, form = event.required("audio", event.binary("audio")), self._settings.format
         if not self._muted:
-            heard_until = self._heard_until
+            before = self._heard_until, self._microphone_at
             self._count(data)  # first, so that no silence overtakes it
             try:
                 await self._session.send_audio(self._decoder.decode(data, form.encoding), form.rate)
             except AntiphonError:
-                self._heard_until = heard_until
+                self._heard_until, self._microphone_at = before
                 raise
 
     def _hear_now(self, event: Append) -> bool:
@@ -117,7 +118,9 @@ class LiveClientEvents:
 
     def _count(self, data: bytes) -> None:
         self._out.begin_input()
-        self._heard_until = max(self._heard_until or 0.0, time.monotonic()) + self._settings.format.seconds(len(data))
+        now, seconds = time.monotonic(), self._settings.format.seconds(len(data))
+        self._microphone_at = (self._microphone_at or now) + seconds
+        self._heard_until = max(self._microphone_at, now + seconds)
 
     def _add_message(self, role: str, text: str) -> None:
         self._session.note(AddItem(new_id("item"), role, text), flush=False)
