@@ -168,8 +168,9 @@ class SessionCore:
         """Whether another session is live, and would have to wait for a long step of this one's."""
         return self._budget.others_are_live(self)
 
-    def chunk_tokens(self, stage: Schedulable) -> int:
-        """How many tokens of a prompt its next call of a prefill stage may take."""
+    def chunk_tokens(self, stage: Schedulable, left: int = 0) -> int:
+        """How many tokens its next call of a prefill stage may take, of the `left` that a prompt still has."""
+        self.debt.foresee(self._budget.seconds(stage, left), self.now)
         return self._budget.tokens(stage, self)
 
     def repeat(self, stage: Schedulable, first: tuple[Any, bool] | None = None) -> Repeat:

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from antiphon.scheduler.session import SessionCore
 
 LEAST_TOKENS = 16  # a smaller chunk takes no less time
-FREE_SHARE = 0.15  # of the engine's time, which a session may spend on long work without giving way
+FREE_SHARE = 0.2  # of the engine's time, which a session may spend on long work without giving way
 
 # In units of `Pace.first_audio_seconds`.
-FREE_BURST = 0.3
+FREE_BURST = 0.6  # enough to transcribe a usual turn and read it
 HEAVY_DEBT = 1.0  # from which the rest of its response also gives way
 MOST_DEBT = 2.0
 
@@ -35,6 +35,10 @@ class PrefillBudget:
             return self._most
         return min(self._most, max(LEAST_TOKENS, int(self._measured.get(stage, self._most))))
 
+    def seconds(self, stage: Schedulable, tokens: int) -> float:
+        """How long that many tokens would take."""
+        return tokens / self._measured.get(stage, self._most) * self._seconds
+
     def record(self, stage: Schedulable, tokens: float, seconds: float) -> None:
         """Learns from a wave. A quick one can only raise the budget: its fixed cost hides what more tokens would."""
         fitting = tokens * self._seconds / max(seconds, 1e-6)
@@ -45,14 +49,19 @@ class Debt:
     """The engine's time that one session has lately spent on long work. It is paid off at FREE_SHARE."""
 
     def __init__(self, pace: Pace) -> None:
-        self._unit = pace.first_audio_seconds
+        self._unit, self._slice = pace.first_audio_seconds, pace.slice_seconds
         self._seconds = self._at = 0.0
 
     def add(self, seconds: float, now: float) -> None:
         self._seconds, self._at = min(self._left(now) + seconds, (FREE_BURST + MOST_DEBT) * self._unit), now
 
+    def foresee(self, seconds: float, now: float) -> None:
+        """Notes work that is still to come. If the free burst would not cover it, it gives way from its first step."""
+        if seconds > (free := FREE_BURST * self._unit):
+            self._seconds, self._at = max(self._left(now), free + self._slice), now
+
     def delay(self, now: float) -> float:
-        """How much later its long work is due: after other callers' first audio, and the later the more it owes."""
+        """The seconds added to its long work's due time: 0 within the free burst, or else past others' first audio."""
         owed = self._left(now) - FREE_BURST * self._unit
         return self._unit + owed if owed > 0 else 0.0
 

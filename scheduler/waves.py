@@ -12,6 +12,7 @@ from antiphon.scheduler.sharing import PrefillBudget
 from antiphon.scheduler.tasks import Repeat, StageCall
 
 NO_DEADLINE = 1e9  # added to the time of a call that no live caller waits for: those run last, oldest first
+LONG_BACKLOG_SECONDS = 15  # of waiting audio: more than a usual turn, or than a caller in real time can be behind
 
 _Lane = list[tuple[float, int, StageCall]]  # a heap, by due time and then by arrival
 
@@ -98,8 +99,11 @@ class Waves:
             return now + NO_DEADLINE
         if stage.phase is not None:
             return max(now, session.dry_at)
-        if _is_long_work(call) and (delay := session.debt.delay(now)):
-            return now + pace.cushion_seconds + delay
+        if _is_long_work(call):
+            if session.input.samples > LONG_BACKLOG_SECONDS * session.input.rate:
+                session.debt.foresee(math.inf, now)
+            if delay := session.debt.delay(now):
+                return now + pace.cushion_seconds + delay
         if not call.task.request or stage.urgent:  # or barge-in would wait behind the answer that it interrupts
             return now + pace.cushion_seconds * stage.prefill
         due = session.deadline

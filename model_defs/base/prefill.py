@@ -50,7 +50,7 @@ class Prefill(PromptStage):
         """Puts `tokens` [N, streams] after the `kept` that are in the pages. `embeddings` has a row per EMBEDDING."""
         s.pages[self._backbone.kv.pool].grow(kept + len(tokens))
         while len(tokens):
-            chunk, tokens = np.split(tokens, [s.chunk_tokens(self)])
+            chunk, tokens = np.split(tokens, [s.chunk_tokens(self, len(tokens))])
             rows = np.zeros((len(chunk), self._streams + self._backbone.width), np.float32)
             (ready,) = np.nonzero(chunk[:, 0] == EMBEDDING)
             rows[:, : self._streams], rows[ready, self._streams :] = chunk, embeddings[: len(ready)]

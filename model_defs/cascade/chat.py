@@ -160,7 +160,7 @@ class Chat:
         self._pages.grow(len(tokens))
         while True:
             kept = len(self._cached)
-            chunk = tokens[kept : kept + self._s.chunk_tokens(self._thinker)]
+            chunk = tokens[kept : kept + self._s.chunk_tokens(self._thinker, len(tokens) - kept)]
             token, stop = await self._s.call(self._thinker, np.array(chunk, np.int64), kept, cap, self._settings)
             self._cached += chunk
             if len(self._cached) == len(tokens):

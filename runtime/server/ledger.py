@@ -1,5 +1,6 @@
 """One bound on the memory that the workers hold for clients. At the bound, whoever holds the most gives way."""
 
+import os
 import time
 from collections.abc import Callable
 from weakref import WeakMethod, WeakSet
@@ -8,7 +9,8 @@ from antiphon.scheduler.errors import AtCapacity
 from antiphon.server.peers import Tally
 
 BULK_BYTES = 2**20  # of one message or body, after which it shares BULK_BYTES_PER_SECOND with others that are as large
-BULK_BYTES_PER_SECOND = 32 * 2**20
+# A MiB costs a worker about 8 ms, which on a machine with few cores it takes from the engine.
+BULK_BYTES_PER_SECOND = min(32, 4 * (os.cpu_count() or 1)) * 2**20
 LEAST_SPARE_BYTES = 2**15
 
 

@@ -30,7 +30,7 @@ class Timed(World):
 
     async def read_prompt(self, s, tokens):
         while tokens:
-            await s.call(self.prefill, np.zeros(chunk := min(tokens, s.chunk_tokens(self.prefill))))
+            await s.call(self.prefill, np.zeros(chunk := min(tokens, s.chunk_tokens(self.prefill, tokens))))
             tokens -= chunk
 
     def caller(self, tokens):
@@ -57,22 +57,24 @@ class Timed(World):
         return self.now - started
 
 
-@pytest.mark.parametrize("tokens", [1400, 8000])
-def test_a_long_prompt_costs_another_caller_one_slice_and_still_ends(tokens):
+@pytest.mark.parametrize(
+    ("tokens", "head_start", "own"), [(1400, 12, 20), (8000, 12, 20), (1400, 1, 20), (1400, 1, 100)]
+)
+def test_a_long_prompt_costs_another_caller_one_slice_and_still_ends(tokens, head_start, own):
     world = Timed()
-    neighbour = world.caller(20)
+    neighbour = world.caller(own)
     alone = world.first_audio(neighbour)
     world.settle()
     world.now += 10
     long = world.caller(tokens)
     world.send(long, "go")
     world.do(long, long.commit)
-    for _ in range(12):
+    for _ in range(head_start):
         world.step()
     assert world.first_audio(neighbour) <= alone + CPU_PACE.slice_seconds + 1e-6
     world.settle()
     assert long.output.generated_seconds == 1
-    assert max(world.chunks) * TOKEN_SECONDS <= CPU_PACE.slice_seconds + 1e-6
+    assert max(world.chunks[1:]) * TOKEN_SECONDS <= CPU_PACE.slice_seconds + 1e-6
 
 
 def test_the_answer_to_a_long_prompt_waits_for_another_callers_first_audio():
@@ -96,7 +98,8 @@ def test_a_caller_who_is_alone_reads_its_prompt_in_full_chunks():
     assert world.chunks == [256] * 4
 
 
-def test_a_backlog_of_audio_waits_for_other_callers_answers():
+@pytest.mark.parametrize("head_start", [1, 60])
+def test_a_backlog_of_audio_waits_for_other_callers_answers(head_start):
     world, listen = Timed(), ToyStage("listen", 0.02)
 
     async def hear(s):
@@ -109,7 +112,7 @@ def test_a_backlog_of_audio_waits_for_other_callers_answers():
     world.settle()
     world.now += 10
     world.send(flooding, np.zeros(198 * RATE, np.float32))
-    for _ in range(60):
+    for _ in range(head_start):
         world.step()
     assert world.first_audio(neighbour) <= alone + listen.seconds + 1e-6
     assert flooding.input.samples > 100 * RATE

@@ -24,7 +24,7 @@ from antiphon.server.transport.doorway import Visit
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser cannot set a WebSocket's headers
 MOST_KEYS = 8
 MOST_WITHOUT_KEY = 50  # requests in a row on one connection, so that a pipeline of them cannot keep a worker busy
-UNPACED_REQUESTS = 3  # of those. Later ones share PUBLIC_PER_SECOND with other connections'
+UNPACED_REQUESTS = 1  # of those. Later ones share PUBLIC_PER_SECOND with other connections'
 PUBLIC_PER_SECOND, LONGEST_PUBLIC_WAIT = 50, 5.0
 
 
