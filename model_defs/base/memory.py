@@ -12,7 +12,7 @@ from torch import Tensor
 
 from antiphon.kernels import PageLayout, Pages
 from antiphon.kernels.pages import FP8, INT4, INT8, page_elements
-from antiphon.model_defs.base.threads import discard_memory
+from antiphon.model_defs.base.threads import discard_memory, keep_pages_small
 from antiphon.scheduler.errors import AtCapacity
 from antiphon.scheduler.pages import PAGE_TOKENS, SCRATCH, PagePool, pages_for
 
@@ -174,6 +174,8 @@ class PagedKV:
         self.pool.extend(count)
         shape = 2, self._depth, count + 1, page_elements(*self._page, self._dtype)
         self.pages = _zeros(shape, self._dtype, self.table.device)
+        if self.pages.is_cpu:  # or a few new tokens would stall their step on a huge page for every layer
+            keep_pages_small(self.pages.data_ptr(), self.pages.nbytes)
         self.layers = [Pages.within(block, *self._page) for block in self.pages.unbind(1)]
 
     def give_back(self) -> None:

@@ -5,7 +5,7 @@ import mmap
 import sys
 
 _OMP_PAUSE_SOFT = 1
-_MADV_DONTNEED = 4
+_MADV_DONTNEED, _MADV_NOHUGEPAGE = 4, 15
 
 
 def stop_openmp_threads() -> None:
@@ -18,9 +18,18 @@ def stop_openmp_threads() -> None:
 
 def discard_memory(address: int, size: int) -> None:
     """Frees the whole pages of memory in this range, which stays mapped."""
+    _advise(address, size, _MADV_DONTNEED)
+
+
+def keep_pages_small(address: int, size: int) -> None:
+    """Has memory in this range become resident 4 KiB at a time. numpy asks for huge pages, of 2 MiB."""
+    _advise(address, size, _MADV_NOHUGEPAGE)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
     start, end = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE, (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
     if end > start:
-        call_c("madvise", ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_DONTNEED)
+        call_c("madvise", ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
 
 
 def call_c(name: str, *arguments: object) -> None:

@@ -1,4 +1,4 @@
-"""One live `cascade` caller, on real weights: alone, and then beside each kind of misbehaving client."""
+"""One live `cascade` caller, on real weights: beside each kind of misbehaving client, and alone in between."""
 
 import logging
 import secrets
@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -53,21 +54,18 @@ def run(
 
         log.info("calling alone")
         crowd(dialer, 1, min(seconds, 1), Dial(instructions=PERSONA), QUESTION)  # warms up
-        first, rows = call(), []
+        alone, rows = call(), []
         before = _megabytes(server)
         for way in ways:
-            log.info("calling beside: %s", way)
+            log.info("calling beside: %s, and then alone", way)
             with _misbehaving(server.url, key, way, str(speech)) as acts:
                 caller, admits = call(), _admits_another(dialer)
-            rows.append((way, len(acts), caller, admits))
-        log.info("calling alone")
-        last = call()
+            _wait_until_idle(server)
+            rows.append(_row(way, len(acts), caller, admits, (alone, alone := call())))
         after, tracebacks = _megabytes(server), server.tracebacks
-    alone = (_p99_ms(first) + _p99_ms(last)) / 2
-    calls = [_row(*row, alone) for row in [("alone, first", 0, first, True), *rows, ("alone, last", 0, last, True)]]
     grown, mapped = (now - was for was, now in zip(before, after, strict=True))
     whole = {"before_mb": before[0], "grown_mb": grown, "mapped_files_grown_mb": mapped, "tracebacks": tracebacks}
-    return [*calls, whole | {"met": grown <= MOST_GROWTH_MB and not tracebacks}]
+    return [*rows, whole | {"met": grown <= MOST_GROWTH_MB and not tracebacks}]
 
 
 @contextmanager
@@ -94,30 +92,39 @@ def _admits_another(dialer: Remote) -> bool:
     return True
 
 
+def _wait_until_idle(server: Served) -> None:
+    while server.metrics()["antiphon_client_bytes"] or server.metrics()["antiphon_sessions"]:
+        time.sleep(0.2)
+
+
 def _megabytes(server: Served) -> tuple[float, float]:
     """Its processes' resident memory at rest: their own, and the pages of files such as libraries and weights."""
-    while server.metrics()["antiphon_client_bytes"] or server.metrics()["antiphon_sessions"]:
-        time.sleep(1)
+    _wait_until_idle(server)
     time.sleep(SETTLE_SECONDS)
     infos = [process.memory_info() for process in server.processes()]
     mapped = sum(getattr(info, "shared", 0) for info in infos)
     return (sum(info.rss for info in infos) - mapped) / 1e6, mapped / 1e6
 
 
-def _p99_ms(caller: Caller) -> float:
-    return 1000 * float(np.percentile(caller.player.waits or [np.inf], 99, method="higher"))
+def _first_audio_ms(caller: Caller, percentile: int) -> float:
+    return 1000 * float(np.percentile(caller.player.waits or [np.inf], percentile, method="higher"))
 
 
-def _row(way: str, acts: int, caller: Caller, admits: bool, alone_ms: float) -> Row:
-    ratio = _p99_ms(caller) / alone_ms
+def _row(way: str, acts: int, caller: Caller, admits: bool, alone: tuple[Caller, Caller]) -> Row:
+    """`alone` has the calls just before and after, as a machine's speed drifts."""
+    p50, p99 = (_first_audio_ms(caller, at) for at in (50, 99))
+    alone_p50, alone_p99 = (fmean(_first_audio_ms(each, at) for each in alone) for at in (50, 99))
+    served = all(each.served for each in (caller, *alone))
     return {
         "beside": way,
         "its_acts": acts,
         "turns": len(caller.player.waits),
-        "first_audio_p99_ms": _p99_ms(caller),
-        "over_alone": ratio,
+        "first_audio_p99_ms": p99,
+        "alone_p99_ms": alone_p99,
+        "p99_over_alone": p99 / alone_p99,
+        "p50_over_alone": p50 / alone_p50,
         "gaps": caller.player.gaps,
         "dropped": int(bool(caller.failure)),
         "admits_another": admits,
-        "met": caller.served and admits and ratio <= MOST_RATIO and (acts > 0 or way.startswith("alone")),
+        "met": served and admits and p99 <= MOST_RATIO * alone_p99 and acts > 0,
     }

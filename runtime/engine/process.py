@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from antiphon.model_defs.base.threads import call_c
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
 _MIB = 2**20
 _YOUNG_OBJECTS = 20_000
 
@@ -45,6 +45,11 @@ def keep_freed_memory() -> None:
     call_c("mallopt", _M_MMAP_THRESHOLD, 32 * _MIB)
     call_c("mallopt", _M_TRIM_THRESHOLD, 128 * _MIB)
     call_c("mallopt", _M_TOP_PAD, 64 * _MIB)
+
+
+def share_one_heap() -> None:
+    """Makes glibc give new threads the main heap. `malloc_trim` cannot return the free end of any other."""
+    call_c("mallopt", _M_ARENA_MAX, 1)
 
 
 def return_large_blocks() -> None:

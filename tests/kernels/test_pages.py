@@ -1,3 +1,4 @@
+import psutil
 import pytest
 import torch
 
@@ -11,6 +12,15 @@ def cache(kind, dim=64, **options):
     kv = PagedKV(memory, "cache", layers=3, heads=2, head_dim=dim, tokens=32, dtype=torch.bfloat16, **options)
     memory.allocate_pages()
     return kv
+
+
+def test_a_new_page_makes_little_more_than_itself_resident():
+    memory = Memory(8, torch.device("cpu"))
+    kv = PagedKV(memory, "cache", layers=30, heads=3, head_dim=64, tokens=2048, dtype=torch.float32)
+    memory.allocate_pages()
+    before = psutil.Process().memory_info().rss
+    kv.pages[:, :, 500] = 1
+    assert psutil.Process().memory_info().rss - before < 20 * kv.page_bytes  # huge pages would make it 170 times
 
 
 @pytest.mark.parametrize("dim", [64, 72])

@@ -8,6 +8,7 @@ import threading
 from prometheus_client import Metric
 
 from antiphon.api.loop_waker import LoopWaker
+from antiphon.engine.process import share_one_heap
 from antiphon.server.channel import Channel
 from antiphon.server.children import run_child
 from antiphon.server.config import Config
@@ -48,6 +49,7 @@ class _Control(EngineControl):
 
 async def _main(supervisor: Channel) -> int:
     control = supervisor.receiver = _Control()
+    share_one_heap()
     await until_first(supervisor.lost.wait(), control.stopped.wait())
     if not control.model:  # a load cannot be interrupted
         os._exit(0)
