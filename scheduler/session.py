@@ -171,7 +171,7 @@ class SessionCore:
     def chunk_tokens(self, stage: Schedulable, left: int = 0) -> int:
         """How many tokens its next call of a prefill stage may take, of the `left` that a prompt still has."""
         self.debt.foresee(self._budget.seconds(stage, left), self.now)
-        return self._budget.tokens(stage, self)
+        return self._budget.tokens(stage, self, left)
 
     def repeat(self, stage: Schedulable, first: tuple[Any, bool] | None = None) -> Repeat:
         """The steps of a stage that gives (value, stop), after a prefill's `first`. To stop early, `leave` it."""

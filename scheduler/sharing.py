@@ -30,10 +30,12 @@ class PrefillBudget:
     def others_are_live(self, session: SessionCore) -> bool:
         return len(self._live) > session.live
 
-    def tokens(self, stage: Schedulable, session: SessionCore) -> int:
+    def tokens(self, stage: Schedulable, session: SessionCore, left: int = 0) -> int:
+        """The budget, or all that is `left` of a prompt if that is only a few more."""
         if not self.others_are_live(session):
             return self._most
-        return min(self._most, max(LEAST_TOKENS, int(self._measured.get(stage, self._most))))
+        tokens = max(LEAST_TOKENS, int(self._measured.get(stage, self._most)))
+        return min(self._most, left if tokens < left <= tokens + LEAST_TOKENS // 4 else tokens)
 
     def seconds(self, stage: Schedulable, tokens: int) -> float:
         """How long that many tokens would take."""

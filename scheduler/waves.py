@@ -26,6 +26,17 @@ def _is_pressing(call: StageCall) -> bool:
     return call.task.session.live and not call.stage.background
 
 
+def _gives_way(call: StageCall, now: float) -> bool:
+    """Whether its session's debt is so heavy that even its response waits for other callers' first audio."""
+    session = call.task.session
+    return session.kind is not Kind.FRAME and call.stage.phase is None and session.debt.is_heavy(now)
+
+
+def _is_owed_a_step(call: StageCall, now: float) -> bool:
+    """Whether it goes between one prefill wave and the next."""
+    return _is_pressing(call) and not call.stage.prefill and (call.stage.urgent or not _gives_way(call, now))
+
+
 def _is_long_work(call: StageCall) -> bool:
     """Whether its caller decides how much of it there is: a prompt, a transcript, or a backlog of audio."""
     session, stage = call.task.session, call.stage
@@ -72,7 +83,7 @@ class Waves:
             self._overtaken = any(head.stage.phase and head.task.session.live for head in everyone.values())
         if stage.prefill:
             self._owed_since = self._owed_since if self._owed else now
-            self._owed = {key for key, head in heads.items() if _is_pressing(head) and not head.stage.prefill}
+            self._owed = {key for key, head in heads.items() if _is_owed_a_step(head, now)}
         entries = [entry for entry in _pop(lane, stage.max_batch) if entry[2].queued]
         while stage.prefill and len(entries) > 1 and self._over_budget([entry[2] for entry in entries]):
             heappush(lane, entries.pop())
@@ -107,7 +118,7 @@ class Waves:
         if not call.task.request or stage.urgent:  # or barge-in would wait behind the answer that it interrupts
             return now + pace.cushion_seconds * stage.prefill
         due = session.deadline
-        if session.kind is not Kind.FRAME and session.debt.is_heavy(now):
+        if _gives_way(call, now):
             return max(due, now + pace.first_audio_seconds)
         if session.kind is Kind.TURN and pace.round_robin_seconds:
             # By deadline alone, the oldest answer's thinker would take step after step, with few others in its batch.

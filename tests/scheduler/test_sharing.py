@@ -77,9 +77,10 @@ def test_a_long_prompt_costs_another_caller_one_slice_and_still_ends(tokens, hea
     assert max(world.chunks[1:]) * TOKEN_SECONDS <= CPU_PACE.slice_seconds + 1e-6
 
 
-def test_the_answer_to_a_long_prompt_waits_for_another_callers_first_audio():
+@pytest.mark.parametrize("own", [20, 100])
+def test_the_answer_to_a_long_prompt_waits_for_another_callers_first_audio(own):
     world = Timed()
-    neighbour = world.caller(20)
+    neighbour = world.caller(own)
     alone = world.first_audio(neighbour)
     world.settle()
     world.now += 10
@@ -89,7 +90,14 @@ def test_the_answer_to_a_long_prompt_waits_for_another_callers_first_audio():
     while world.log[-1] != ("load", [long.slot]):
         world.step()
     world.load.max_batch = 1
-    assert world.first_audio(neighbour) <= alone + 2 * world.load.seconds
+    assert world.first_audio(neighbour) <= alone + 2 * world.load.seconds + 1e-6
+
+
+def test_a_few_tokens_over_the_budget_take_no_step_of_their_own():
+    world = Timed()
+    world.first_audio(world.caller(100))
+    world.first_audio(world.caller(22 + 25))
+    assert world.chunks == [100, 22, 25]
 
 
 def test_a_caller_who_is_alone_reads_its_prompt_in_full_chunks():
