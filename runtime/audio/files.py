@@ -283,7 +283,7 @@ def _check_same_rate(file_rate: int, rate: int) -> None:
 def pcm16(samples: Samples) -> NDArray[np.int16]:
     """Converts to 16-bit PCM, clipped, with NaN as 0. It runs for every frame, so it makes few calls of numpy."""
     clipped = np.minimum(samples, _PCM16_MOST, dtype=np.float32)
-    np.maximum(clipped, _PCM16_LEAST, clipped)
+    np.maximum(clipped, _PCM16_LEAST, out=clipped)
     clipped += _ROUNDER
     return clipped.view(np.int32).astype("<i2")
 

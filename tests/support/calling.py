@@ -60,7 +60,7 @@ class Events(list):
 
 def check_event(event, dialect="openai"):
     """Validates an event against the `openai` SDK's type. vllm-omni's dialect has some events that the SDK lacks."""
-    if dialect == "duplex" and "response" in event:  # its metadata holds objects, where OpenAI's has only strings
+    if "response" in event:  # its metadata is the duplex dialect's or the client's own, and may hold more than strings
         event = event | {"response": event["response"] | {"metadata": None}}
     if session := event.get("session"):
         event = event | {"session": (session := copy.deepcopy(session))}

@@ -242,7 +242,7 @@ def test_a_socket_whose_messages_take_more_than_its_share_is_left_unread():
 
 @pytest.mark.full
 def test_the_benchmark_runs_every_way():
-    *calls, whole = isolation_bench.run(torch.device("cpu"), seconds=3, weights="tiny")
+    *calls, whole = isolation_bench.run(torch.device("cpu"), seconds=6, weights="tiny")
     assert [row["beside"] for row in calls] == list(WAYS)
-    assert all(row["its_acts"] and row["turns"] and not row["dropped"] for row in calls)
+    assert [row for row in calls if row["dropped"] or not (row["its_acts"] and row["turns"])] == []
     assert whole["tracebacks"] == 0
