@@ -67,7 +67,8 @@ class Server:
 @contextmanager
 def serving(*flags, ready=True, program=("-m", "antiphon.serve"), env=None):
     """Fails if the server has logged a traceback: nothing that a client does may cause one."""
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    support = Path(__file__).parent
+    path = os.pathsep.join(filter(None, [str(support), str(support / "seeded"), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-P", *program, "--port", "0", *map(str, flags)]
     environment = os.environ | {"PYTHONPATH": path} | (env or {})
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
