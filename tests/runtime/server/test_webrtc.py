@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from namespace import run_inside
-from real import spoken
+from real import recognise, spoken
 
 from antiphon.cli import main
 
@@ -12,8 +12,9 @@ pytestmark = pytest.mark.full
 
 
 def test_calls():
+    # The namespace has no way out, so the agent, the caller's voice and the recogniser are downloaded first.
     assert main(["download"]) == 0
-    assert len(spoken("The caller's voice."))
+    assert "voice" in recognise(spoken("The caller's voice."), 16_000)
     assert run_inside("-m", "pytest", "-q", "-x", Path(__file__).with_name("webrtc_calls.py")) == 0
 
 
