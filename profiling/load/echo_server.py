@@ -1,4 +1,4 @@
-"""A bare WebSocket echo, on the websockets library and uvloop: the least that a frame can cost in Python."""
+"""A bare WebSocket echo, on the websockets library and uvloop: a yardstick for the server's CPU per frame."""
 
 import asyncio
 import sys
